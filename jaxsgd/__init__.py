@@ -1,0 +1,52 @@
+"""Communication-efficient SGD in JAX: a library of averaging schemes, and a trainer for them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxsgd.data.partitions import Partition, iid
+from jaxsgd.distribute import distribute
+from jaxsgd.errors import RunError, UsageError
+from jaxsgd.placement import spread
+from jaxsgd.schemes.allreduce import allreduce
+from jaxsgd.schemes.base import Replica, Scheme
+from jaxsgd.schemes.chain import chain
+from jaxsgd.schemes.gossip import gossip
+from jaxsgd.schemes.local import local
+from jaxsgd.schemes.local_sgd import local_sgd
+from jaxsgd.topologies.base import Topology
+from jaxsgd.topologies.central import complete, rotating_leader, rotating_pair
+from jaxsgd.topologies.circulant import circulant, ring
+from jaxsgd.traffic import bytes_sent, payload_bytes
+from jaxsgd.training.schedules import constant, cosine, piecewise
+from jaxsgd.workers import Workers
+
+if TYPE_CHECKING:
+    from jaxsgd.config import default_config
+    from jaxsgd.expressions import register
+    from jaxsgd.models.cnn import cnn
+    from jaxsgd.models.mlp import mlp
+    from jaxsgd.models.resnet import resnet18, resnet20
+    from jaxsgd.training.loop import train
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the library needs neither Flax nor Orbax.
+_LAZY = {
+    "default_config": "config",
+    "register": "expressions",
+    "train": "training.loop",
+    "cnn": "models.cnn",
+    "mlp": "models.mlp",
+    "resnet18": "models.resnet",
+    "resnet20": "models.resnet",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxsgd' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxsgd.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_LAZY])

@@ -1,0 +1,155 @@
+"""The named axes that hold the workers, and collectives across them."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsgd import trees, wire
+from jaxsgd.errors import UsageError
+from jaxsgd.placement import device_axis, slot_axis
+from jaxsgd.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """Worker i sits in slot i % slots of device i // slots. Only what leaves a device is sent.
+
+    Under a user's own `pmap`, `shard_map` or `vmap`, that axis is the devices, with one slot each.
+    """
+
+    device_name: Hashable
+    devices: int
+    slot_name: Hashable | None = None
+    slots: int = 1
+
+    @classmethod
+    def find(cls, name: Hashable, workers: int) -> "Axes":
+        """The axes that the caller is being traced under."""
+        if devices := _size(device_axis(name)):
+            axes = cls(device_axis(name), devices, slot_axis(name), _size(slot_axis(name)))
+        elif devices := _size(name):
+            axes = cls(name, devices)
+        else:
+            raise UsageError(
+                f"no axis is named {name!r} here; call this under pmap, shard_map, vmap or "
+                "jaxsgd.spread, and give the same axis_name to both"
+            )
+        if (found := axes.devices * axes.slots) != workers:
+            raise UsageError(
+                f"workers={workers}, but the axis {name!r} holds {found}; set workers={found}, "
+                "or use jaxsgd.spread to put several workers on each device"
+            )
+        return axes
+
+    @property
+    def index(self) -> jax.Array:
+        return lax.axis_index(self.device_name) * self.slots + self._slot
+
+    def sum(self, tree: Tree, divisor: int = 1) -> Tree:
+        def on_this_device(leaf: jax.Array) -> jax.Array:
+            wide = leaf.astype(jnp.float32) if leaf.dtype in (jnp.float16, jnp.bfloat16) else leaf
+            total = wide if self.slots == 1 else lax.psum(wide, self.slot_name)
+            return (total if divisor == 1 else total / divisor).astype(leaf.dtype)
+
+        return self._total(jax.tree.map(on_this_device, tree))
+
+    def broadcast(self, tree: Tree, source: jax.Array | int) -> Tree:
+        rows = jax.tree.map(lambda block: block[source % self.slots], self._blocks(tree))
+        here = lax.axis_index(self.device_name) == source // self.slots
+        return self._total(trees.where(here, rows, trees.zeros_like(rows)))
+
+    def gather(self, tree: Tree) -> Tree:
+        blocks = self._blocks(tree)
+        if self.devices == 1:
+            return blocks
+        return jax.tree.map(
+            lambda stack, leaf: stack.reshape(self.devices * self.slots, *leaf.shape),
+            wire.gather(blocks, self.device_name),
+            tree,
+        )
+
+    def permute(self, tree: Tree, sources: np.ndarray) -> Tree:
+        if self.slots == 1:
+            pairs = [(int(source), target) for target, source in enumerate(sources)]
+            return wire.permute(tree, self.device_name, pairs)
+        blocks = self._blocks(tree)
+        device, slot = np.divmod(sources.reshape(self.devices, self.slots), self.slots)
+        hops = (device - np.arange(self.devices)[:, None]) % self.devices
+        result = _rows(blocks, self._mine(slot)[self._slot])
+        for hop in np.unique(hops[hops > 0]):
+            wanted = hops == hop
+            arrived = self._fetch(blocks, int(hop), slot, wanted)
+            result = trees.where(self._mine(wanted)[self._slot], arrived, result)
+        return result
+
+    def _fetch(self, blocks: Tree, hop: int, slot: np.ndarray, wanted: np.ndarray) -> Tree:
+        """For each wanted worker, the row `slot` of the device `hop` further on."""
+        first = np.argsort(~wanted, axis=1, kind="stable")[:, : wanted.sum(1).max()]
+        outgoing = np.roll(np.take_along_axis(slot, first, axis=1), hop, axis=0)
+        pairs = [((d + hop) % self.devices, d) for d in range(self.devices) if wanted[d].any()]
+        arrived = wire.permute(_rows(blocks, self._mine(outgoing)), self.device_name, pairs)
+        return _rows(arrived, self._mine(np.maximum(wanted.cumsum(1) - 1, 0))[self._slot])
+
+    def _mine(self, table: np.ndarray) -> jax.Array:
+        """This device's row of a table."""
+        return jnp.asarray(table)[lax.axis_index(self.device_name)]
+
+    @property
+    def _slot(self) -> jax.Array | int:
+        return 0 if self.slots == 1 else lax.axis_index(self.slot_name)
+
+    def _blocks(self, tree: Tree) -> Tree:
+        """The values of all workers on this device. This moves nothing."""
+        if self.slots == 1:
+            return jax.tree.map(lambda leaf: leaf[None], tree)
+        return lax.all_gather(tree, self.slot_name)
+
+    def _total(self, tree: Tree) -> Tree:
+        return tree if self.devices == 1 else wire.total(tree, self.device_name)
+
+
+def _rows(blocks: Tree, index: jax.Array) -> Tree:
+    return jax.tree.map(lambda block: block.at[index].get(mode="promise_in_bounds"), blocks)
+
+
+def _size(name: Any) -> int:
+    try:
+        return int(lax.axis_size(name))
+    except NameError:
+        return 0
+
+
+def varying_axes(tree: Tree) -> frozenset[Hashable]:
+    """The `shard_map` axes along which JAX knows that some leaf differs."""
+    leaves = jax.tree.leaves(tree)
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
+
+
+def vary(tree: Tree, axes: frozenset[Hashable]) -> Tree:
+    """Marks each leaf as a worker's own: under `shard_map`, branches and loops compare this."""
+
+    def mark(leaf: jax.Array) -> jax.Array:
+        missing = tuple(axes - varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree)
+
+
+@jax.custom_batching.custom_vmap
+def shared(value: Tree) -> Tree:
+    """Tells `vmap` that all workers hold the same value.
+
+    Otherwise it would turn a `cond` on that value into a `select`, and both branches would run.
+    """
+    return value
+
+
+@shared.def_vmap
+def _first(_: int, batched: list[Tree], value: Tree) -> tuple[Tree, Tree]:
+    first = jax.tree.map(lambda leaf, b: leaf[0] if b else leaf, value, batched[0])
+    return shared(first), jax.tree.map(lambda _: False, first)

@@ -1,0 +1,65 @@
+"""The errors that a user can cure, and the argument checks that raise them."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class UsageError(ValueError):
+    """A setting, argument or file cannot be used. The message names the cause and the cure."""
+
+
+class RunError(RuntimeError):
+    """A run could not go on. Its last checkpoint is intact."""
+
+
+class Diverged(RunError):
+    """The loss or the model is no longer finite."""
+
+
+def check_whole(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> None:
+    """Refuses anything but a whole number from `least` to `most`."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or not least <= value <= most:
+        raise UsageError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+
+
+def check_number(name: str, value: Any, interval: str) -> None:
+    """Refuses anything but a finite number in `interval`, which is written like "(0, 1]"."""
+    low, high = map(float, interval[1:-1].split(","))
+    if not (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and math.isfinite(number := float(value))
+        and (low <= number if interval[0] == "[" else low < number)
+        and (number <= high if interval[-1] == "]" else number < high)
+    ):
+        raise UsageError(f"{name} must be a number in {interval}, not {value!r}")
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    """Refuses anything but one of `choices`."""
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_kind(name: str, value: Any, kind: type, example: str) -> None:
+    """Refuses anything but an instance of `kind`."""
+    if not isinstance(value, kind):
+        found = f"{value.__name__} without its brackets" if isinstance(value, type) else repr(value)
+        raise UsageError(f"{name} must be a {kind.__name__.lower()} such as {example}, not {found}")
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a mistyped name, with the nearest known one."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    cure = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+    return UsageError(f"unknown {kind} {name!r}; {cure}")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,207 @@
+"""Settings written as calls, such as "gossip(ring())": reading them, and writing them back."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import optax
+
+import jaxsgd
+from jaxsgd.errors import UsageError, first_line, unknown
+from jaxsgd.fingerprints import fingerprint
+from jaxsgd.models.base import Classifier
+from jaxsgd.training.schedules import Schedule
+
+MAX_LENGTH = 100_000
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: math.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_registered: dict[str, Callable[..., Any]] = {}
+
+
+class Choice(NamedTuple):
+    """A setting's object, and text that is equal for equal settings, however they were given."""
+
+    value: Any
+    text: str
+
+
+def register(thing: Any, name: Any = None) -> Any:
+    """Lets text call a class or function of your own. Works as a decorator too.
+
+    `register(thing)` uses its own name, and `register(thing, "name")` another.
+    """
+    if isinstance(thing, str):
+        return register(name, thing) if name else lambda later: register(later, thing)
+    name = name or getattr(thing, "__name__", "")
+    if not callable(thing) or not name.isidentifier():
+        raise UsageError(f"register needs a class or function, and a name; got {thing!r}")
+    if name in _built_in():
+        raise UsageError(f"{name!r} is a built-in name; register yours under another")
+    _registered[name] = thing
+    return thing
+
+
+@functools.cache
+def families() -> dict[str, dict[str, Any]]:
+    """The built-in names, by kind."""
+    kinds = {
+        "schemes": jaxsgd.Scheme,
+        "topologies": jaxsgd.Topology,
+        "models": Classifier,
+        "schedules": Schedule,
+        "partitions": jaxsgd.Partition,
+    }
+    ours = {n: x for n, x in inspect.getmembers(jaxsgd, inspect.isclass) if n.islower()}
+    optimizers = {
+        name: function
+        for name, function in inspect.getmembers(optax, inspect.isfunction)
+        if function.__module__ == optax.sgd.__module__
+        and next(iter(inspect.signature(function).parameters)) == "learning_rate"
+    }
+    return {
+        **{k: {n: x for n, x in ours.items() if issubclass(x, base)} for k, base in kinds.items()},
+        "optimizers": optimizers,
+    }
+
+
+def names() -> dict[str, Any]:
+    return _built_in() | _registered
+
+
+def _built_in() -> dict[str, Any]:
+    return {name: thing for family in families().values() for name, thing in family.items()}
+
+
+def choose(setting: Any) -> Choice:
+    """The object that a setting stands for. Text is parsed, never run."""
+    reader = _Reader()
+    value = reader.read(_parse(setting)) if isinstance(setting, str) else setting
+    return Choice(value, reader.describe(value))
+
+
+def choose_factory(setting: Any) -> Choice:
+    """Like `choose`, but the outermost call still awaits its first argument."""
+    reader, value = _Reader(), setting
+    if isinstance(setting, str):
+        _, function, positional, keywords = reader.read_call(_parse(setting))
+        value = functools.partial(function, *positional, **keywords)
+    return Choice(value, reader.describe(value))
+
+
+def _parse(text: str) -> ast.expr:
+    if len(text) > MAX_LENGTH:
+        raise UsageError(f"it has {len(text):,} characters, and the limit is {MAX_LENGTH:,}")
+    try:
+        return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        cause = getattr(error, "msg", "nested too deeply")
+        raise UsageError(f"cannot read it ({cause}); write a call like name(key=1)") from None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._calls: dict[int, tuple[Any, str]] = {}  # how each opaque object was made
+        self._code: list[str] = []  # fingerprints of what text cannot show
+
+    def read(self, node: ast.expr | None) -> Any:
+        match node:
+            case ast.Constant(value=str() | int() | float() | None as value):
+                return value
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return tuple(map(self.read, items))
+            case ast.Dict(keys=keys, values=values):
+                return dict(zip(map(self.read, keys), map(self.read, values), strict=True))
+            case ast.UnaryOp(op=op, operand=operand) if type(op) in _ARITHMETIC:
+                return self._calculate(op, operand)
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
+                return self._calculate(op, left, right)
+        return self._call(*self.read_call(node))
+
+    def read_call(self, node: ast.expr | None) -> tuple[str, Any, list[Any], dict[str, Any]]:
+        call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])  # type: ignore[arg-type]
+        match call.func:
+            case ast.Name(id=name) | ast.Attribute(ast.Name(id="jaxsgd" | "optax"), attr=name):
+                function = names().get(name) or names().get(name.lower())
+            case _:
+                raise UsageError("only registered names, numbers, strings and lists are allowed")
+        if function is None:
+            raise unknown("name", name, [*names(), "True", "False", "None"])
+        keywords = {str(keyword.arg): self.read(keyword.value) for keyword in call.keywords}
+        accepted = inspect.signature(function).parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+            for keyword in keywords.keys() - accepted.keys():
+                raise unknown(f"{name} argument", keyword, accepted.keys() - {"parent", "name"})
+        return name, function, list(map(self.read, call.args)), keywords
+
+    def _call(self, name: str, function: Any, positional: list, keywords: dict[str, Any]) -> Any:
+        try:
+            value = function(*positional, **keywords)
+        except TypeError as error:
+            raise UsageError(first_line(error).replace(".__init__", "")) from None
+        if name in _registered or not dataclasses.is_dataclass(value):
+            self._calls[id(value)] = value, self._format(function, positional, keywords)
+        return value
+
+    def _calculate(self, op: ast.AST, *operands: ast.expr) -> Any:
+        numbers = list(map(self.read, operands))
+        if not all(isinstance(number, int | float) for number in numbers):
+            raise UsageError("arithmetic works on numbers only")
+        return _ARITHMETIC[type(op)](*numbers)
+
+    def describe(self, value: Any) -> str:
+        text = self._text(value)
+        return f"{text}  # code {fingerprint(self._code)}" if self._code else text
+
+    def _text(self, value: Any) -> str:
+        if id(value) in self._calls:
+            return self._calls[id(value)][1]
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
+        if isinstance(value, str | int | float | None):
+            return repr(value)
+        if type(value) in (tuple, list):
+            return f"({', '.join(map(self._text, value))}{',' if len(value) == 1 else ''})"
+        if isinstance(value, Mapping):
+            items = (f"{self._text(key)}: {self._text(item)}" for key, item in value.items())
+            return f"{{{', '.join(items)}}}"
+        if isinstance(value, functools.partial):
+            return self._format(value.func, value.args, value.keywords)
+        if isinstance(value, jaxsgd.chain):
+            return self._format(jaxsgd.chain, value.members, {})
+        if inspect.isfunction(value):
+            return self._format(value, (), {})
+        if dataclasses.is_dataclass(value) and not inspect.isclass(value):
+            fields = [f.name for f in dataclasses.fields(value) if f.init and f.name != "parent"]
+            return self._format(type(value), (), {name: getattr(value, name) for name in fields})
+        self._code.append(fingerprint(value))
+        return f"{type(value).__name__}(...)"
+
+    def _format(self, function: Any, positional: Any, keywords: Mapping[str, Any]) -> str:
+        """A call without the arguments that have their defaults, which later versions may add."""
+        name = next((name for name, thing in names().items() if thing is function), None)
+        if name not in _built_in():
+            self._code.append(fingerprint(function))
+        signature, shown = inspect.signature(function), []
+        given = signature.bind_partial(*positional, **keywords).arguments
+        for position, (key, parameter) in enumerate(signature.parameters.items()):
+            if key not in given or given[key] is parameter.default:
+                continue
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                shown += map(self._text, given[key])
+            elif (text := self._text(given[key])) != repr(parameter.default):
+                obvious = position == 0 and text.endswith((")", "}"))
+                shown.append(text if obvious else f"{key}={text}")
+        return f"{name or getattr(function, '__name__', 'function')}({', '.join(shown)})"

@@ -1,0 +1,108 @@
+"""Where workers sit: choosing devices, and putting many workers on each."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxsgd.errors import UsageError, check_whole
+
+Axis = Literal[0, "device"] | None
+
+
+def spread(
+    function: Callable[..., Any],
+    workers: int,
+    *,
+    axis_name: str = "workers",
+    devices: int | None = None,
+    in_axes: Axis | Sequence[Axis] = 0,
+) -> Callable[..., Any]:
+    """Like `jax.pmap`, for any number of workers on each device. Wrap the result in `jax.jit`.
+
+    Args:
+      function: one worker's computation. Each of its results gains a leading worker axis.
+      workers: the length of that axis.
+      axis_name: the name that was given to `distribute`.
+      devices: how many devices to use; by default the best number that divides `workers`.
+      in_axes: for each argument, 0 if it has a leading worker axis, None if all workers share it,
+        or "device" if its leading axis is cut into one piece for each device.
+    """
+    sharding = worker_sharding(workers, devices, axis_name)
+    slots = workers // sharding.mesh.size
+
+    def spread_function(*arguments: Any) -> Any:
+        axes = tuple(in_axes) if isinstance(in_axes, tuple | list) else (in_axes,) * len(arguments)
+        own = [argument for argument, axis in zip(arguments, axes, strict=True) if axis == 0]
+        for leaf in jax.tree.leaves(own):
+            if np.shape(leaf)[:1] != (workers,):
+                raise UsageError(
+                    f"an argument of shape {np.shape(leaf)} has no leading axis of {workers} "
+                    "workers; stack one copy for each worker, or share it with in_axes=None"
+                )
+        on_one_device = jax.vmap(
+            function,
+            in_axes=tuple(0 if axis == 0 else None for axis in axes),
+            axis_name=slot_axis(axis_name),
+            axis_size=slots,
+        )
+        return jax.shard_map(
+            on_one_device,
+            mesh=sharding.mesh,
+            in_specs=tuple(PartitionSpec() if axis is None else sharding.spec for axis in axes),
+            out_specs=sharding.spec,
+            check_vma=False,
+        )(*arguments)
+
+    return spread_function
+
+
+# `spread` leaves the plain name unbound: a `pmean` over it would reach only some of the workers.
+def device_axis(axis_name: Any) -> str:
+    return f"{axis_name}/device"
+
+
+def slot_axis(axis_name: Any) -> str:
+    return f"{axis_name}/slot"
+
+
+def worker_sharding(
+    workers: int, devices: int | None = None, axis_name: str = "workers"
+) -> NamedSharding:
+    """The sharding of an array with a leading worker axis."""
+    name = device_axis(axis_name)
+    mesh = Mesh(np.array(_choose_devices(workers, devices)), (name,))
+    return NamedSharding(mesh, PartitionSpec(name))
+
+
+def request_host_devices(least: int = 1) -> None:
+    """Splits the CPU into devices, unless the user has chosen their number or JAX has started."""
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and jax.config.jax_num_cpu_devices == -1:  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", max(least, 8, 2 * _cores()))
+
+
+def _choose_devices(workers: int, count: int | None) -> list[Any]:
+    check_whole("workers", workers)
+    request_host_devices(count or 1)
+    available = jax.devices()
+    usable = [n for n in range(1, len(available) + 1) if workers % n == 0]
+    if count is None:
+        # On a CPU, devices beyond the first number that fills the cores only add waiting.
+        filling = [n for n in usable if n >= _cores() and available[0].platform == "cpu"]
+        count = filling[0] if filling else usable[-1]
+    if count not in usable:
+        raise UsageError(
+            f"devices={count} cannot hold {workers} workers: it must divide that number, and JAX "
+            f"has {len(available)} device(s); choose from {', '.join(map(str, usable))}"
+        )
+    return list(available[:count])
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

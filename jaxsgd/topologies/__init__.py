@@ -1,0 +1,1 @@
+"""Who hears whom, and with what weight. `base` has the interface."""

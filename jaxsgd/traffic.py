@@ -1,0 +1,67 @@
+"""Exact byte counters that live in an optimizer's state."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsgd.errors import UsageError
+from jaxsgd.trees import Tree
+
+
+class Traffic(NamedTuple):
+    """Counters of two uint32 words each, low word first: float32 would stall in a long run."""
+
+    sent: jax.Array  # by all workers together, which keeps it a whole number
+    payload: jax.Array  # of this worker's own messages
+    workers: jax.Array
+
+    @classmethod
+    def zero(cls, workers: int) -> "Traffic":
+        return cls(jnp.zeros(2, jnp.uint32), jnp.zeros(2, jnp.uint32), jnp.int32(workers))
+
+
+def advance(counter: jax.Array, amount: int, times: jax.Array | int = 1) -> jax.Array:
+    """counter + amount * times, modulo 2**64, so that `amount` may be negative."""
+    high, low = map(np.uint32, divmod(amount % 2**64, 2**32))
+    times = jnp.asarray(times, jnp.uint32)
+    total = counter[0] + low * times
+    carry = (total < counter[0]).astype(jnp.uint32)
+    return jnp.stack([total, counter[1] + high * times + lax.mulhi(low, times) + carry])
+
+
+def bytes_sent(state: Tree) -> int | float:
+    """The bytes that a worker with a host of its own has put on the network, on average.
+
+    A permute costs its payload, an all-reduce 2(N-1)/N of it, and a gather N-1 times it.
+
+    Args:
+      state: one worker's optimizer state, or a stack of them.
+    """
+    traffic = _find(state)
+    return _mean(traffic.sent, int(_values(traffic.workers).flat[0]))
+
+
+def payload_bytes(state: Tree) -> int | float:
+    """The figure that papers quote: a worker's messages alone, without factors or padding."""
+    return _mean(_find(state).payload)
+
+
+def _find(state: Tree) -> Traffic:
+    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Traffic)):
+        if isinstance(node, Traffic):
+            return node
+    raise UsageError("this state holds no byte counter; pass the state of a `distribute` optimizer")
+
+
+def _values(field: Tree) -> np.ndarray:
+    (leaf,) = jax.tree.leaves(field)  # NNX wraps each leaf in a variable
+    return np.asarray(leaf)
+
+
+def _mean(counter: Tree, divisor: int = 1) -> int | float:
+    words = _values(counter).reshape(-1, 2).tolist()
+    total, divisor = sum(low + (high << 32) for low, high in words), divisor * len(words)
+    return total / divisor if total % divisor else total // divisor

@@ -1,0 +1,1 @@
+"""The trainer. `loop.train` is the way in."""

@@ -1,0 +1,106 @@
+"""What a run tells the person who watches it."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from jaxsgd.runs import Row
+from jaxsgd.training.plan import Plan
+from jaxsgd.units import format_bytes, format_count, format_duration
+
+_QUIET_SECONDS = 30  # the longest silence when there is no progress bar
+
+
+class Console:
+    """A progress bar on a terminal or in a notebook, and plain lines anywhere else."""
+
+    def __init__(self, plan: Plan, workdir: Path) -> None:
+        self._plan, self._workdir = plan, workdir
+        self._bar: Any = None
+        self._started = self._spoke = time.monotonic()
+        self._first_step = 0
+
+    def say(self, line: str) -> None:
+        self._spoke = time.monotonic()
+        if self._bar is None:
+            print(line, flush=True)
+        else:
+            self._bar.write(line, file=sys.stdout)
+
+    def introduce(self, parameters: int) -> None:
+        plan, data, written = self._plan, self._plan.dataset, self._plan.written
+        shape = "x".join(map(str, data.train.inputs.shape[1:]))
+        kind = plan.sharding.mesh.devices[0].device_kind
+        self.say(
+            f"Devices  {plan.devices} x {kind}\n"
+            f"Workers  {plan.settings.workers}, with batches of {plan.settings.batch_size}, "
+            f"on {written['scheme']}\n"
+            f"Data     {written['dataset']}: {data.train.size:,} training and {data.test.size:,} "
+            f"test examples of {shape}, in {len(data.classes)} classes\n"
+            f"Model    {written['model']}, {parameters:,} parameters\n"
+            f"Plan     {format_count(plan.steps, 'step')} "
+            f"({plan.steps / plan.steps_per_epoch:,.1f} epochs), in {self._workdir}"
+        )
+
+    def start(self, step: int) -> None:
+        self._started, self._first_step = time.monotonic(), step
+        if sys.stdout.isatty() or "ipykernel" in sys.modules:
+            layout = "{percentage:3.0f}% {bar} step {n:,}/{total:,}, {remaining} left"
+            self._bar = tqdm(
+                initial=step,
+                total=self._plan.steps,
+                file=sys.stdout,
+                bar_format=layout,
+                smoothing=0,
+                leave=False,
+                dynamic_ncols=True,
+            )
+
+    def progress(self, step: int) -> None:
+        if self._bar is not None:
+            self._bar.update(step - self._bar.n)
+        elif time.monotonic() - self._spoke > _QUIET_SECONDS:
+            self.say(f"{self._position(step)}{self._time_left(step)}")
+
+    def row(self, row: Row) -> None:
+        self.say(
+            f"{self._position(row['step'])}  train loss {row['train_loss']:.4f}  "
+            f"test accuracy {row['test_accuracy']:6.2%}  sent {format_bytes(row['bytes_sent']):>7}"
+            + (self._time_left(row["step"]) if self._bar is None else "")
+        )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def conclude(self, rows: list[Row]) -> None:
+        last = rows[-1]
+        self.say(
+            f"Test accuracy  {last['test_accuracy']:.2%} (loss {last['test_loss']:.4f})\n"
+            f"Bytes sent     {format_bytes(last['bytes_sent'])} for each worker\n"
+            f"Speed          {mean_speed(rows):,.0f} samples a second; "
+            f"{format_duration(last['elapsed'])} in all\n"
+            f"Files          {self._workdir}"
+        )
+
+    def _position(self, step: int) -> str:
+        total = f"{self._plan.steps:,}"
+        return f"step {step:>{len(total)},}/{total}"
+
+    def _time_left(self, step: int) -> str:
+        pace = (time.monotonic() - self._started) / max(step - self._first_step, 1)
+        steps = self._plan.steps - step
+        return f"  {format_duration(pace * steps)} left" if steps else ""
+
+
+def mean_speed(rows: list[Row]) -> float:
+    """Samples a second over a whole run."""
+    steps = [0, *(row["step"] for row in rows)]
+    return steps[-1] / sum(
+        (row["step"] - before) / row["samples_per_second"]
+        for before, row in zip(steps, rows, strict=False)
+    )

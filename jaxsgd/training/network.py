@@ -1,0 +1,102 @@
+"""A Linen module together with the preparation of its inputs."""
+
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxsgd.data.npz import channels_last
+from jaxsgd.errors import UsageError
+from jaxsgd.training.tuning import tuned
+from jaxsgd.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Network:
+    """Maps raw examples to the model's outputs."""
+
+    module: nn.Module
+    mean: list[float]
+    deviation: list[float]
+    image_size: int | None = None
+
+    def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
+        """The parameters, and the statistics: all other collections, such as BatchNorm's."""
+        keys = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
+        variables = dict(self.module.init(keys, self.prepare(inputs), **self._mode(False)))
+        if "params" not in variables:
+            raise UsageError(f"model {type(self.module).__name__} has no parameters to train")
+        return variables.pop("params"), variables
+
+    def train(self, params: Tree, stats: Tree, inputs: Tree, key: jax.Array) -> tuple[Tree, Tree]:
+        """The outputs in training mode, and the new statistics."""
+        return self._apply(params, stats, inputs, key, train=True)
+
+    def infer(self, params: Tree, stats: Tree, inputs: Tree) -> Tree:
+        return self._apply(params, stats, inputs, jax.random.key(0), train=False)[0]
+
+    def prepare(self, inputs: jax.Array) -> jax.Array:
+        x = (inputs - np.float32(self.mean)) / np.float32(self.deviation)  # type: ignore[arg-type]
+        if self.image_size:
+            x = jax.image.resize(
+                x, (len(x), self.image_size, self.image_size, x.shape[3]), "linear"
+            )
+        return x
+
+    def _apply(
+        self, params: Tree, stats: Tree, inputs: Tree, key: jax.Array, train: bool
+    ) -> tuple[Tree, Tree]:
+        def apply(params: Tree, x: Tree) -> Any:
+            return self.module.apply(
+                {"params": params, **stats},
+                x,
+                **self._mode(train),
+                rngs={"dropout": key, "params": jax.random.fold_in(key, 1)},
+                mutable=list(stats),
+            )
+
+        return tuned(apply, params, self.prepare(inputs))
+
+    def _mode(self, train: bool) -> dict[str, bool]:
+        accepted = inspect.signature(self.module.__call__).parameters
+        return {"train": train} if "train" in accepted else {}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedModel:
+    """The result of a run. Call it on a batch of raw examples, like the data set's, for logits.
+
+    Attributes:
+      variables: the Flax variables of `module`: "params", and such as "batch_stats".
+      classes: the label that each logit stands for.
+    """
+
+    network: Network
+    variables: Tree = dataclasses.field(repr=False)
+    classes: list[Any]
+
+    @property
+    def module(self) -> nn.Module:
+        return self.network.module
+
+    @property
+    def params(self) -> Tree:
+        return self.variables["params"]
+
+    def __call__(self, inputs: ArrayLike) -> jax.Array:
+        stats = {name: tree for name, tree in self.variables.items() if name != "params"}
+        return self._infer(self.params, stats, jnp.asarray(channels_last(np.asarray(inputs))))
+
+    def predict(self, inputs: ArrayLike) -> np.ndarray:
+        """The most likely label of each example."""
+        return np.asarray(self.classes)[self(inputs)[:, : len(self.classes)].argmax(-1)]
+
+    @functools.cached_property
+    def _infer(self) -> Any:
+        return jax.jit(self.network.infer)

@@ -1,0 +1,146 @@
+"""`Workers`: the one object through which a scheme talks, and which counts what it sends."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import get_opaque_trace_state
+from jax.typing import ArrayLike
+
+from jaxsgd import trees
+from jaxsgd.axes import Axes, shared, vary, varying_axes
+from jaxsgd.errors import UsageError
+from jaxsgd.traffic import Traffic, advance
+from jaxsgd.trees import Tree
+
+T = TypeVar("T")
+
+
+class Workers:
+    """All workers, as one of them sees them during one step.
+
+    Every method takes any pytree, and sends its leaves together.
+
+    Attributes:
+      size: the number of workers, N.
+      step: the step under way, counted from 1.
+      traffic: the byte counters, with everything sent through this object added.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        axis_name: Hashable = "workers",
+        *,
+        step: ArrayLike = 0,
+        seed: ArrayLike = 0,
+        traffic: Traffic | None = None,
+    ) -> None:
+        self.size = size
+        self.step, self._seed = shared((jnp.asarray(step), jnp.asarray(seed)))
+        self.traffic = Traffic.zero(size) if traffic is None else traffic
+        self._axis_name = axis_name
+        self._trace = get_opaque_trace_state()
+
+    @property
+    def index(self) -> jax.Array:
+        """This worker's number, from 0 to N - 1."""
+        return self._axes.index
+
+    @property
+    def key(self) -> jax.Array:
+        """A random key that is new on each step, and the same for all workers."""
+        return jax.random.fold_in(jax.random.key(self._seed), self.step)
+
+    @property
+    def own_key(self) -> jax.Array:
+        """A random key that is new on each step, and differs between workers."""
+        return jax.random.fold_in(self.key, ~self.index)
+
+    def sum(self, tree: Tree) -> Tree:
+        """The sum over workers: an all-reduce."""
+        return self._axes.sum(self._count(tree, 2 * (self.size - 1)))
+
+    def mean(self, tree: Tree) -> Tree:
+        """The mean over workers: an all-reduce."""
+        return self._axes.sum(self._count(tree, 2 * (self.size - 1)), divisor=self.size)
+
+    def broadcast(self, tree: Tree, source: jax.Array | int) -> Tree:
+        """The tree of worker `source`, which may change from step to step: a masked all-reduce."""
+        return self._axes.broadcast(self._count(tree, 2 * (self.size - 1)), source)
+
+    def gather(self, tree: Tree) -> Tree:
+        """Every worker's tree, along a new leading axis: an all-gather."""
+        return self._axes.gather(self._count(tree, self.size * (self.size - 1)))
+
+    def permute(self, tree: Tree, sources: Sequence[int] | np.ndarray) -> Tree:
+        """For worker i, the tree of worker `sources[i]`."""
+        sources, everyone = np.asarray(sources), np.arange(self.size)
+        if not np.array_equal(np.sort(sources), everyone):
+            raise UsageError(f"sources must name each of {self.size} workers once, not {sources}")
+        if np.array_equal(sources, everyone):
+            return tree
+        return self._axes.permute(self._count(tree, self.size), sources)
+
+    def shift(self, tree: Tree, offset: int) -> Tree:
+        """For worker i, the tree of worker (i + offset) mod N."""
+        return self.permute(tree, (np.arange(self.size) + offset) % self.size)
+
+    def switch(self, index: ArrayLike, branches: Sequence[Callable[[T], T]], value: T) -> T:
+        """`branches[index](value)`. Only that branch runs and counts. All must agree on `index`."""
+        if len(branches) == 1:
+            return branches[0](value)
+        self._check_trace()
+
+        def run(branch: Callable[[T], T], value: T, traffic: Traffic) -> tuple[T, Traffic]:
+            self.traffic, self._trace = traffic, get_opaque_trace_state()
+            value = branch(value)
+            return self.own((value, self.traffic))
+
+        counted = [functools.partial(run, branch) for branch in branches]
+        index = shared(jnp.asarray(index, jnp.int32))
+        value, self.traffic = lax.switch(index, counted, *self.own((value, self.traffic)))
+        self._trace = get_opaque_trace_state()
+        return value
+
+    def when(self, condition: ArrayLike, action: Callable[[T], T], value: T) -> T:
+        """`action(value)` if `condition` holds, else `value`. All must agree on `condition`."""
+        if isinstance(condition, bool):
+            return action(value) if condition else value
+        return self.switch(condition, [lambda unchanged: unchanged, action], value)
+
+    def due(self, every: int, after: int = 0) -> jax.Array | bool:
+        """Whether this step is a multiple of `every`, and later than `after`."""
+        return (every == 1 or self.step % every == 0) & (after == 0 or self.step > after)
+
+    def adjust_payload(self, nbytes: int, times: jax.Array | int = 1) -> None:
+        """Adds `nbytes * times` to this worker's `payload_bytes`; negative to leave padding out."""
+        self._check_trace()
+        self.traffic = self.traffic._replace(payload=advance(self.traffic.payload, nbytes, times))
+
+    def own(self, tree: T) -> T:
+        """Marks values as differing between workers, for `shard_map`'s type checks."""
+        return vary(tree, varying_axes(self.index))
+
+    @functools.cached_property
+    def _axes(self) -> Axes:
+        return Axes.find(self._axis_name, self.size)
+
+    def _count(self, tree: Tree, copies: int) -> Tree:
+        """Counts a message of which all workers together send `copies`, and returns it."""
+        tree = self.own(jax.tree.map(jnp.asarray, tree))
+        nbytes = trees.nbytes(tree)
+        self.adjust_payload(nbytes)
+        self.traffic = self.traffic._replace(sent=advance(self.traffic.sent, copies * nbytes))
+        return tree
+
+    def _check_trace(self) -> None:
+        if get_opaque_trace_state() != self._trace:
+            raise UsageError(
+                "bytes cannot be counted inside a scheme's own lax.cond, scan, jit or vmap; "
+                "branch with workers.when or workers.switch"
+            )
