@@ -19,7 +19,7 @@ _ARRAYS = ("x_train", "y_train", "x_test", "y_test")
 
 
 def cache_folder() -> Path:
-    return platformdirs.user_cache_path("jaxsgd")
+    return Path(os.environ.get("JAXSGD_CACHE") or platformdirs.user_cache_path("jaxsgd"))
 
 
 def cached(source: str, files: Iterable[str | Path], decode: Callable[[], Dataset]) -> Dataset:

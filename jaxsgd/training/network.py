@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxsgd.data.npz import channels_last
 from jaxsgd.errors import UsageError
-from jaxsgd.training.tuning import tuned
+from jaxsgd.tuning.rewrite import tuned
 from jaxsgd.trees import Tree
 
 

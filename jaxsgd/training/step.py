@@ -17,7 +17,7 @@ from jaxsgd.placement import spread
 from jaxsgd.training.feed import Feed
 from jaxsgd.training.objective import classification
 from jaxsgd.training.plan import AXIS, Plan
-from jaxsgd.training.tuning import per_worker
+from jaxsgd.tuning.rewrite import per_worker
 from jaxsgd.trees import Tree
 
 # Each use of randomness folds its own number into the seed.

@@ -1,0 +1,75 @@
+"""Runs any model with the faster operations in place of the ones that it asked for."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jaxsgd.tuning import batch_norm
+from jax.extend.core import ClosedJaxpr, Literal
+
+from jaxsgd.trees import Tree
+from jaxsgd.tuning.convolution import Geometry, convolve
+from jaxsgd.tuning.pooling import max_pool
+
+
+def tuned(function: Callable[..., Any], *arguments: Tree) -> Any:
+    """`function(*arguments)`, computed faster if this is a CPU."""
+    if jax.default_backend() != "cpu":
+        return function(*arguments)
+    with nn.intercept_methods(batch_norm.intercept):
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    return jax.tree.structure(shapes).unflatten(_evaluate(program, *jax.tree.leaves(arguments)))
+
+
+def per_worker(function: Callable[..., Any], params: Tree, *arguments: Tree) -> Any:
+    """`function(params, *arguments)`, under a `vmap` over workers.
+
+    That would make grouped convolutions, which are slow on a CPU. There, workers take turns.
+    """
+    if jax.default_backend() == "cpu" and any(leaf.ndim > 2 for leaf in jax.tree.leaves(params)):
+        function = jax.custom_batching.sequential_vmap(function)
+    return function(params, *arguments)
+
+
+def _evaluate(program: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
+    jaxpr = program.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *inputs], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        primitive, operands = equation.primitive, list(map(read, equation.invars))
+        rule = _RULES.get(primitive.name)
+        with equation.ctx.manager:
+            result = rule(*operands, **equation.params) if rule else None
+            if result is None:
+                result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+        results = result if primitive.multiple_results else [result]
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _convolution(x: jax.Array, w: jax.Array, **p: Any) -> jax.Array | None:
+    layout, groups = p["dimension_numbers"], p["feature_group_count"]
+    channels_last = tuple(layout) == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+    if not channels_last or p["lhs_dilation"] != (1, 1) or p["batch_group_count"] != 1:
+        return None
+    if groups != 1 and not groups == x.shape[3] == w.shape[3]:
+        return None
+    return convolve(x, w, Geometry(p["window_strides"], p["padding"], p["rhs_dilation"]))
+
+
+def _max_pool(x: jax.Array, **p: Any) -> jax.Array | None:
+    window, stride, padding = p["window_dimensions"], p["window_strides"], p["padding"]
+    if x.ndim != 4 or {*window[::3], *stride[::3], *p["base_dilation"], *p["window_dilation"]} != {1}:
+        return None
+    return max_pool(x, window[1:3], Geometry(stride[1:3], padding[1:3]))
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "conv_general_dilated": _convolution,
+    "reduce_window_max": _max_pool,
+}

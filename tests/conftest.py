@@ -1,0 +1,31 @@
+import os
+import tempfile
+
+import hypothesis
+import jax
+import pytest
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+# Tests compile much and compute little.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+hypothesis.settings.register_profile(
+    "quick", deadline=None, derandomize=True, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXSGD_CACHE", folder)
+        yield
+
+
+@pytest.fixture
+def float64():
+    """Double precision, in which a broadcast across ranks is an error."""
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
+        yield

@@ -1,0 +1,23 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxsgd import trees
+from jaxsgd.expressions import choose
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "parameters"),
+    [
+        ("mlp()", (784,), 199_210),
+        ("mlp(hidden=(100,))", (28, 28, 1), 79_510),
+        ("cnn()", (28, 28, 1), 431_080),
+        ("resnet20()", (32, 32, 3), 272_474),
+        ("resnet18()", (32, 32, 3), 11_173_962),
+    ],
+)
+def test_published_parameter_counts(text, shape, parameters):
+    model, x = choose(text).value, jnp.zeros((2, *shape))
+    logits, variables = jax.eval_shape(model.init_with_output, jax.random.key(0), x)
+    assert logits.shape == (2, 10)
+    assert trees.size(variables["params"]) == parameters

@@ -1,0 +1,52 @@
+"""Short runs of the trainer."""
+
+import flax.linen as nn
+
+import jaxsgd
+from jaxsgd.training.console import Console
+
+TINY = {
+    "model": "mlp(hidden=(16,))",
+    "workers": 4,
+    "batch_size": 8,
+    "steps": 12,
+    "eval_every": 4,
+    "scheme": "gossip(ring())",
+}
+
+
+class Noisy(nn.Module):
+    """A user's model, with a convolution, BatchNorm and Dropout."""
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(nn.Conv(4, (3, 3))(x))
+        x = nn.Dropout(0.2, deterministic=not train)(nn.relu(x))
+        return nn.Dense(10)(x.reshape(len(x), -1))
+
+
+def train(workdir, **changes):
+    return jaxsgd.train({**TINY, **changes}, workdir)
+
+
+def untimed(rows):
+    return [{k: v for k, v in row.items() if k not in ("elapsed", "samples_per_second")} for row in rows]
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(monkeypatch, step):
+    """Ends the next run when it has written the row of `step`, and before it can save."""
+
+    def row(self, row):
+        if row["step"] == step:
+            monkeypatch.undo()
+            raise Crash
+
+    monkeypatch.setattr(Console, "row", row)
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
