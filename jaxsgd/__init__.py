@@ -3,7 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxsgd.data.partitions import Partition, iid
+from jaxsgd.compressors.adaptive_threshold import adaptive_threshold
+from jaxsgd.compressors.base import Compressor
+from jaxsgd.compressors.cast import cast
+from jaxsgd.compressors.powersgd import powersgd
+from jaxsgd.compressors.sparse import threshold, top_k
+from jaxsgd.data.partitions import Partition, full, iid
 from jaxsgd.distribute import distribute
 from jaxsgd.errors import RunError, UsageError
 from jaxsgd.placement import spread
@@ -11,8 +16,12 @@ from jaxsgd.schemes.allreduce import allreduce
 from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.schemes.chain import chain
 from jaxsgd.schemes.gossip import gossip
+from jaxsgd.schemes.group_powersgd import group_powersgd
 from jaxsgd.schemes.local import local
 from jaxsgd.schemes.local_sgd import local_sgd
+from jaxsgd.schemes.parameter_server import parameter_server
+from jaxsgd.schemes.partial_average import partial_average
+from jaxsgd.schemes.share_updates import share_updates
 from jaxsgd.topologies.base import Topology
 from jaxsgd.topologies.central import complete, rotating_leader, rotating_pair
 from jaxsgd.topologies.circulant import circulant, ring
@@ -21,11 +30,14 @@ from jaxsgd.training.schedules import constant, cosine, piecewise
 from jaxsgd.workers import Workers
 
 if TYPE_CHECKING:
-    from jaxsgd.config import default_config
+    from jaxsgd.config import default_config, read_config
     from jaxsgd.expressions import register
+    from jaxsgd.models.alexnet import alexnet
     from jaxsgd.models.cnn import cnn
     from jaxsgd.models.mlp import mlp
-    from jaxsgd.models.resnet import resnet18, resnet20
+    from jaxsgd.models.resnet import resnet18, resnet20, resnet50
+    from jaxsgd.models.xception import xception
+    from jaxsgd.synflow import synflow_score
     from jaxsgd.training.loop import train
 
 __version__ = "0.1.0"
@@ -33,12 +45,17 @@ __version__ = "0.1.0"
 # Imported on first use, so that the library needs neither Flax nor Orbax.
 _LAZY = {
     "default_config": "config",
+    "read_config": "config",
     "register": "expressions",
     "train": "training.loop",
+    "synflow_score": "synflow",
+    "alexnet": "models.alexnet",
     "cnn": "models.cnn",
     "mlp": "models.mlp",
     "resnet18": "models.resnet",
     "resnet20": "models.resnet",
+    "resnet50": "models.resnet",
+    "xception": "models.xception",
 }
 
 

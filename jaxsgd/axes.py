@@ -48,7 +48,7 @@ class Axes:
 
     @property
     def index(self) -> jax.Array:
-        return lax.axis_index(self.device_name) * self.slots + self._slot
+        return self._device * self.slots + self._slot
 
     def sum(self, tree: Tree, divisor: int = 1) -> Tree:
         def on_this_device(leaf: jax.Array) -> jax.Array:
@@ -60,7 +60,7 @@ class Axes:
 
     def broadcast(self, tree: Tree, source: jax.Array | int) -> Tree:
         rows = jax.tree.map(lambda block: block[source % self.slots], self._blocks(tree))
-        here = lax.axis_index(self.device_name) == source // self.slots
+        here = self._device == source // self.slots
         return self._total(trees.where(here, rows, trees.zeros_like(rows)))
 
     def gather(self, tree: Tree) -> Tree:
@@ -97,7 +97,11 @@ class Axes:
 
     def _mine(self, table: np.ndarray) -> jax.Array:
         """This device's row of a table."""
-        return jnp.asarray(table)[lax.axis_index(self.device_name)]
+        return jnp.asarray(table)[self._device]
+
+    @property
+    def _device(self) -> jax.Array:
+        return jnp.int32(0) if self.device_name is None else lax.axis_index(self.device_name)
 
     @property
     def _slot(self) -> jax.Array | int:

@@ -12,6 +12,7 @@ from jaxsgd import expressions
 from jaxsgd.config import KEYS, Settings, read_config, shipped_configs
 from jaxsgd.data.sources import NAMES
 from jaxsgd.errors import RunError, UsageError, unknown
+from jaxsgd.training import profiling
 from jaxsgd.training.loop import Run
 from jaxsgd.training.plan import make_plan
 
@@ -47,7 +48,13 @@ def _run(arguments: Sequence[str]) -> None:
         if (flag := options[f"config.{name}"]).present:
             config[name] = _value(name, flag.value)
     plan = make_plan(Settings.from_config(config))
-    Run(plan, options.workdir, Path(options.config.strip()).stem).finish()
+    run = Run(plan, options.workdir, Path(options.config.strip()).stem)
+    if options.profile:
+        folder = run.folder.path / "profile"
+        print("Compiling and timing each part of a step", flush=True)
+        print(profiling.report(profiling.profile(plan, folder), folder))
+    else:
+        run.finish()
 
 
 def _define() -> flags.FlagValues:
@@ -55,6 +62,7 @@ def _define() -> flags.FlagValues:
     to: dict[str, Any] = {"flag_values": options}
     flags.DEFINE_string("config", None, "a config file, or the name of a shipped one", **to)
     flags.DEFINE_string("workdir", None, "the run's folder; unset: under runs/", **to)
+    flags.DEFINE_bool("profile", False, "time the parts of a step, in place of training", **to)
     flags.DEFINE_bool("help", False, "show this text", short_name="h", **to)
     for name, key in KEYS.items():
         define: Any = flags.DEFINE_bool if key.metadata["kind"] is bool else flags.DEFINE_string

@@ -38,7 +38,7 @@ class Settings:
     schedule: Any = _key("constant()", object, "how the rate changes, in fractions of the run")
     weight_decay: float = _key(0.0, float, "skips biases and normalisation parameters")
     scheme: Any = _key("allreduce()", object, "what workers exchange, and when")
-    precision: str = _key("float32", str, "of the computation; parameters stay float32")
+    precision: str = _key("float32", str, "or bfloat16, or float16; parameters stay float32")
     eval_every: int | None = _key(None, int, "in steps; unset: each epoch, or 20 times if fewer")
     checkpoint_every: int | None = _key(None, int, "in steps; unset: about once a minute")
     seed: int = _key(0, int, "decides the first weights, the batches and all else")
@@ -52,7 +52,7 @@ class Settings:
         check_number("learning_rate", self.learning_rate, "[0, inf)")
         check_number("weight_decay", self.weight_decay, "[0, inf)")
         check_choice("augment", self.augment, True, False)
-        check_choice("precision", self.precision, "float32")
+        check_choice("precision", self.precision, "float32", "bfloat16", "float16")
         for name in ("dataset", "data_dir"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):
                 raise UsageError(f"{name} must be a name or a path, not {value!r}")

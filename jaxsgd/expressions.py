@@ -60,6 +60,7 @@ def families() -> dict[str, dict[str, Any]]:
     kinds = {
         "schemes": jaxsgd.Scheme,
         "topologies": jaxsgd.Topology,
+        "compressors": jaxsgd.Compressor,
         "models": Classifier,
         "schedules": Schedule,
         "partitions": jaxsgd.Partition,

@@ -79,29 +79,32 @@ def worker_sharding(
     return NamedSharding(mesh, PartitionSpec(name))
 
 
-def request_host_devices(least: int = 1) -> None:
-    """Splits the CPU into devices, unless the user has chosen their number or JAX has started."""
-    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if not chosen and jax.config.jax_num_cpu_devices == -1:  # type: ignore[attr-defined]
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", max(least, 8, 2 * _cores()))
-
-
 def _choose_devices(workers: int, count: int | None) -> list[Any]:
     check_whole("workers", workers)
-    request_host_devices(count or 1)
+    # Each host device brings a thread, and idle threads slow the others down. So there are spare
+    # ones only for somebody who sets their number, and may want to try another.
+    filling = next((n for n in range(_cores(), 4 * _cores()) if workers % n == 0), _cores())
+    _split_cpu(max(count, 8) if count else filling)
     available = jax.devices()
     usable = [n for n in range(1, len(available) + 1) if workers % n == 0]
-    if count is None:
-        # On a CPU, devices beyond the first number that fills the cores only add waiting.
-        filling = [n for n in usable if n >= _cores() and available[0].platform == "cpu"]
-        count = filling[0] if filling else usable[-1]
+    on_cpu = available[0].platform == "cpu"
+    count = count or (filling if on_cpu and filling in usable else usable[-1])
     if count not in usable:
+        more = f", or start Python with JAX_NUM_CPU_DEVICES={count}"
         raise UsageError(
             f"devices={count} cannot hold {workers} workers: it must divide that number, and JAX "
             f"has {len(available)} device(s); choose from {', '.join(map(str, usable))}"
+            + (more if on_cpu and workers % count == 0 else "")
         )
     return list(available[:count])
+
+
+def _split_cpu(devices: int) -> None:
+    """Asks for host devices, unless the user has chosen their number or JAX has started."""
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and jax.config.jax_num_cpu_devices == -1:  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", devices)
 
 
 def _cores() -> int:

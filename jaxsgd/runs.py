@@ -6,10 +6,12 @@ import importlib.metadata
 import json
 import os
 import platform
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -47,7 +49,7 @@ def identity(record: Row) -> Row:
         for name, value in record["settings"].items()
         if name in KEYS and name not in _NOT_IDENTITY and value != KEYS[name].default
     }
-    return {**settings, "steps": record["steps"], "data": record["data"]["fingerprint"]}
+    return {**settings, "steps": record["steps"], "dataset": record["data"]["fingerprint"]}
 
 
 def short_hash(record: Row) -> str:
@@ -86,9 +88,9 @@ class RunFolder:
                 raise UsageError(
                     f"workdir {self.path} holds {taken[0]} but no jaxsgd run; give another folder"
                 )
-        elif differences := _differences(self.record(), record):
+        elif changes := differences(self.record(), record):
             raise UsageError(
-                f"workdir {self.path} holds a run with other settings ({'; '.join(differences)}); "
+                f"workdir {self.path} holds a run with other settings ({'; '.join(changes)}); "
                 "give another workdir"
             )
 
@@ -119,7 +121,13 @@ class RunFolder:
 
     def variables(self) -> Tree:
         """The model of the last metric row."""
-        return read_variables(self._model)
+        try:
+            return read_variables(self._model)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            raise UsageError(
+                f"{self._model} is missing or damaged; a run writes it at each evaluation, "
+                "and running the same command again restores it"
+            ) from None
 
     def write_variables(self, variables: Tree) -> None:
         with replacing(self._model) as file:
@@ -134,7 +142,7 @@ def read_variables(file: Path) -> Tree:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.partial{jax.process_index()}")
     try:
         with partial.open("wb") as file:
             yield file
@@ -149,18 +157,15 @@ def _line(row: Row) -> bytes:
     return json.dumps(row, allow_nan=False).encode() + b"\n"
 
 
-def _differences(stored: Row, wanted: Row) -> list[str]:
+def differences(stored: Row, wanted: Row) -> list[str]:
     old, new = identity(stored), identity(wanted)
 
     def shown(record: Row, name: str) -> Any:
-        if name == "data":
+        if name == "dataset":
             return f"{record['settings']['dataset']} with content {record['data']['fingerprint']}"
         if name == "steps" and record["settings"]["steps"] is None:
             return f"{record['steps']} (epochs={record['settings']['epochs']:g})"
         return record["settings"].get(name, KEYS[name].default)
 
-    return [
-        f"{'dataset' if name == 'data' else name} was {shown(stored, name)}, now {shown(wanted, name)}"
-        for name in sorted(old.keys() | new.keys())
-        if old.get(name) != new.get(name)
-    ]
+    changed = [name for name in sorted(old.keys() | new.keys()) if old.get(name) != new.get(name)]
+    return [f"{name} was {shown(stored, name)}, now {shown(wanted, name)}" for name in changed]

@@ -122,6 +122,12 @@ class Workers:
         self._check_trace()
         self.traffic = self.traffic._replace(payload=advance(self.traffic.payload, nbytes, times))
 
+    def alone(self) -> "Workers":
+        """A group of one on the same step, whose collectives send nothing."""
+        single = Workers(1, step=self.step, seed=self._seed)
+        single._axes = Axes(None, 1)
+        return single
+
     def own(self, tree: T) -> T:
         """Marks values as differing between workers, for `shard_map`'s type checks."""
         return vary(tree, varying_axes(self.index))

@@ -50,7 +50,10 @@ def test_init_and_a_scan_inside_shard_map():
 
 
 def test_any_pytree_keeps_its_structure_and_types():
-    params = ({"half": jnp.ones(3, jnp.bfloat16), "none": None}, [jnp.ones((0, 2)), jnp.ones(()) * 1j])
+    params = (
+        {"half": jnp.ones(3, jnp.bfloat16), "none": None},
+        [jnp.ones((0, 2)), jnp.ones(()) * 1j],
+    )
     tx = distribute(optax.sgd(0.5), jaxsgd.chain(gossip(ring()), local_sgd(1)), 3)
     updates, _ = WAYS["shard_map"](tx.update, 3)(*stack((params, tx.init(params), params), 3))
     expected = stack(jax.tree.map(lambda x: -x / 2, params), 3)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import jaxsgd
 from jaxsgd import expressions
 from jaxsgd.expressions import choose, choose_factory
-from tests.support.table import SCHEMES
+from tests.support.table import SCHEMES, build
 
 
 @pytest.mark.parametrize(
@@ -25,9 +25,9 @@ def test_every_spelling_gives_one_object_and_one_text(setting):
     assert choose(setting) == (jaxsgd.gossip(jaxsgd.ring(), every=4), "gossip(ring(), every=4)")
 
 
-@pytest.mark.parametrize("text", [*SCHEMES, "mlp(hidden=(3,))", "piecewise({0.5: 0.1})"])
-def test_written_text_reads_back(text):
-    written = choose(text).text
+@pytest.mark.parametrize("setting", [*map(build, SCHEMES), "mlp((3,))", "piecewise({0.5: 0.1})"])
+def test_written_text_reads_back(setting):
+    written = choose(setting).text
     assert "#" not in written
     assert choose(written).text == written
 

@@ -50,7 +50,9 @@ def test_an_edit_that_can_change_the_result_is_noticed(old, new):
     assert of(SOURCE.replace(old, new)) != of(SOURCE)
 
 
-@pytest.mark.parametrize(("old", "new"), [("a comment", "?"), ("Doubles", "!"), ("def h", "\ndef h")])
+@pytest.mark.parametrize(
+    ("old", "new"), [("a comment", "?"), ("Doubles", "!"), ("def h", "\ndef h")]
+)
 def test_comments_and_blank_lines_do_not_count(old, new):
     assert of(SOURCE.replace(old, new)) == of(SOURCE)
 

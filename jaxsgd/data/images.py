@@ -1,6 +1,7 @@
 """Folders of images: `train/<class>/<image>` and `test/<class>/<image>`."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from jaxsgd.errors import UsageError
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 _TRAIN_NAMES = ("train", "training")
 # HEIC is here although Pillow cannot read it: such a photo must be named, not skipped.
-_SUFFIXES = tuple(".avif .bmp .gif .heic .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())
+_SUFFIX = re.compile(r"\.(avif|bmp|gif|heic|jfif|jpe?g|p[bgp]m|png|tiff?|webp)\s*$", re.IGNORECASE)
 
 
 def is_image_folder(folder: Path) -> bool:
@@ -102,7 +103,7 @@ def _images(folder: Path) -> list[str]:
     files = []
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         subfolders[:] = filter(_visible, subfolders)
-        images = (n for n in names if _visible(n) and n.rstrip().lower().endswith(_SUFFIXES))
+        images = (n for n in names if _visible(n) and _SUFFIX.search(n))
         files += [os.path.join(parent, name) for name in images]
     return sorted(files, key=_order)
 

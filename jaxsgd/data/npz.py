@@ -80,9 +80,9 @@ def _labels(name: str, labels: np.ndarray) -> np.ndarray:
         return labels.argmax(1)
     if labels.ndim == 1 and labels.dtype.kind in "SU":
         return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
-    if labels.ndim == 1 and labels.dtype.kind in "biuf":
-        if np.isfinite(labels).all() and (labels == np.round(labels.astype(float))).all():
-            return labels.astype(np.int64)
+    numbers = labels.ndim == 1 and labels.dtype.kind in "biuf" and np.isfinite(labels).all()
+    if numbers and (labels == labels.astype(np.int64)).all():
+        return labels.astype(np.int64)
     raise UsageError(
         f"{name} ({labels.dtype}, shape {labels.shape}) does not give one class for each example; "
         "use whole numbers, text, or one-hot rows"

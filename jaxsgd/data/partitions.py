@@ -20,3 +20,11 @@ class iid(Partition):
 
     def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
         return np.array_split(rng.permutation(len(labels)), clients)
+
+
+@dataclasses.dataclass(frozen=True)
+class full(Partition):
+    """Every client draws from all the examples, in an order of its own."""
+
+    def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
+        return [np.arange(len(labels))] * clients

@@ -24,9 +24,17 @@ class Classifier(nn.Module):
             )
 
 
-def conv_norm(x: jax.Array, width: int, kernel: int, train: bool, stride: int = 1) -> jax.Array:
-    """A convolution without bias, padded by kernel // 2, and BatchNorm."""
+def conv_norm(
+    x: jax.Array, width: int, kernel: int, train: bool, stride: int = 1, padding: int | None = None
+) -> jax.Array:
+    """A convolution without bias, by default padded by kernel // 2, and BatchNorm."""
+    # BatchNorm undoes the scale, so a small start makes for large first steps, as in PyTorch.
     init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-    shape = (kernel, kernel)
-    x = nn.Conv(width, shape, stride, kernel // 2, use_bias=False, kernel_init=init)(x)
+    padding = kernel // 2 if padding is None else padding
+    x = nn.Conv(width, (kernel, kernel), stride, padding, use_bias=False, kernel_init=init)(x)
     return nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5)(x)
+
+
+def halve(x: jax.Array) -> jax.Array:
+    """3x3 max-pooling with stride 2."""
+    return nn.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))

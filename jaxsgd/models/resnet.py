@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax
 
-from jaxsgd.models.base import Classifier, conv_norm
+from jaxsgd.models.base import Classifier, conv_norm, halve
 
 
 class Block(nn.Module):
@@ -16,39 +16,60 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        y = nn.relu(conv_norm(x, self.width, 3, train, self.stride))
-        y = conv_norm(y, self.width, 3, train)
-        if x.shape != y.shape:
-            x = conv_norm(x, self.width, 1, train, self.stride)
+        y = self.branch(x, train)
+        if self.stride > 1 or x.shape != y.shape:
+            x = conv_norm(x, y.shape[-1], 1, train, self.stride)
         return nn.relu(x + y)
 
-
-class ResNet(Classifier):
-    def stages(
-        self, x: jax.Array, widths: Sequence[int], depths: Sequence[int], train: bool
-    ) -> jax.Array:
-        """The blocks after the stem, and the head."""
-        for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
-            for position in range(depth):
-                x = Block(width, stride=2 if stage and not position else 1)(x, train)
-        return nn.Dense(self.classes)(x.mean(axis=(1, 2)))
+    def branch(self, x: jax.Array, train: bool) -> jax.Array:
+        x = nn.relu(conv_norm(x, self.width, 3, train, self.stride))
+        return conv_norm(x, self.width, 3, train)
 
 
-class resnet20(ResNet):
+class Bottleneck(Block):
+    """A 3x3 convolution between two 1x1 ones, and a shortcut."""
+
+    def branch(self, x: jax.Array, train: bool) -> jax.Array:
+        x = nn.relu(conv_norm(x, self.width, 1, train))
+        x = nn.relu(conv_norm(x, self.width, 3, train, self.stride))
+        return conv_norm(x, 4 * self.width, 1, train)
+
+
+class resnet20(Classifier):
     """The paper's network for CIFAR-10, with 1x1 convolutions as shortcuts."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         self.check_images(x)
         x = nn.relu(conv_norm(x, 16, 3, train))
-        return self.stages(x, (16, 32, 64), (3, 3, 3), train)
+        return nn.Dense(self.classes)(_stages(x, Block, 16, (3, 3, 3), train))
 
 
-class resnet18(ResNet):
+class resnet18(Classifier):
     """ResNet-18 with a 3x3 stem, for small images."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         self.check_images(x)
         x = nn.relu(conv_norm(x, 64, 3, train))
-        return self.stages(x, (64, 128, 256, 512), (2, 2, 2, 2), train)
+        return nn.Dense(self.classes)(_stages(x, Block, 64, (2, 2, 2, 2), train))
+
+
+class resnet50(Classifier):
+    """ResNet-50, for 224x224 images."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        self.check_images(x)
+        x = halve(nn.relu(conv_norm(x, 64, 7, train, stride=2)))
+        return nn.Dense(self.classes)(_stages(x, Bottleneck, 64, (3, 4, 6, 3), train))
+
+
+def _stages(
+    x: jax.Array, block: type[Block], width: int, depths: Sequence[int], train: bool
+) -> jax.Array:
+    """Each stage after the first halves the image and doubles the width. Ends in a global mean."""
+    for stage, depth in enumerate(depths):
+        for position in range(depth):
+            x = block(width * 2**stage, stride=2 if stage and not position else 1)(x, train)
+    return x.mean(axis=(1, 2))

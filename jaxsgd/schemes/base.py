@@ -86,7 +86,7 @@ class Scheme:
         """Raises `UsageError` if the scheme cannot work with `size` workers."""
 
     def links(self, size: int) -> np.ndarray:
-        """Pairs of workers whose values are ever averaged together; none if it means to be silent."""
+        """Pairs of workers whose values are ever averaged together; none for a silent scheme."""
         return everyone(size)
 
     @property

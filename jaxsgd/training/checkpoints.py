@@ -39,7 +39,7 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The steps for which this process can find all of its workers, newest first."""
         steps = (int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
-        return sorted((s for s in steps if set(self._own) <= set().union(*self._parts(s))))[::-1]
+        return sorted(s for s in steps if set(self._own) <= set().union(*self._parts(s)))[::-1]
 
     def save(self, step: int, arrays: Arrays, progress: dict[str, Any]) -> None:
         path = self.folder / str(step) / f"workers_{self._own[0]}-{self._own[-1]}"

@@ -66,8 +66,9 @@ class Console:
             self.say(f"{self._position(step)}{self._time_left(step)}")
 
     def row(self, row: Row) -> None:
+        loss = "  none" if row["train_loss"] is None else f"{row['train_loss']:.4f}"
         self.say(
-            f"{self._position(row['step'])}  train loss {row['train_loss']:.4f}  "
+            f"{self._position(row['step'])}  train loss {loss}  "
             f"test accuracy {row['test_accuracy']:6.2%}  sent {format_bytes(row['bytes_sent']):>7}"
             + (self._time_left(row["step"]) if self._bar is None else "")
         )

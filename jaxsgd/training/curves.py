@@ -55,7 +55,8 @@ def tensorboard(folder: Path, rows: list[Row]) -> Iterator[Callable[[Row], None]
     ) as writer:
 
         def log(row: Row) -> None:
-            values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "step"]
+            known = {k: v for k, v in row.items() if k != "step" and v is not None}
+            values = [Summary.Value(tag=k, simple_value=v) for k, v in known.items()]
             event = Event(step=row["step"], wall_time=row["elapsed"], summary=Summary(value=values))
             writer.write(event.SerializeToString())
             writer.flush()

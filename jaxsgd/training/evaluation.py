@@ -28,12 +28,12 @@ class Evaluator:
         everywhere = NamedSharding(plan.sharding.mesh, PartitionSpec())
         self._measure = jax.jit(self._measure_on_devices, out_shardings=everywhere)
 
-    def __call__(self, stack: Worker) -> tuple[Tree, dict[str, float]]:
+    def __call__(self, stack: Worker) -> tuple[Tree, dict[str, float | None]]:
         """The variables of the trained model, and the figures for a metric row."""
         variables, scores, own, tally, traffic = jax.device_get(self._measure(stack, self._test))
         examples = self._plan.dataset.test.size
         return variables, {
-            "train_loss": _total(tally.total) / max(_total(tally.steps), 1),
+            "train_loss": _total(tally.total) / _total(tally.steps) if tally.steps.any() else None,
             **{f"test_{name}": _total(sums) / examples for name, sums in scores.items()},
             **{name: _total(values) / len(values) for name, values in own.items()},
             "bytes_sent": bytes_sent(traffic),
@@ -44,6 +44,8 @@ class Evaluator:
         plan = self._plan
         results, figures = jax.vmap(plan.stepper.report)(stack.params, stack.state)
         params, stats = jax.tree.map(_mean, (results, stack.stats))
+        if stack.loss_scale is not None:
+            figures["loss_scale"] = stack.loss_scale.factor
         distance = sum(
             jnp.square(leaf - _mean(leaf)).reshape(len(leaf), -1).sum(1)
             for leaf in jax.tree.leaves(stack.params)

@@ -29,7 +29,8 @@ from jaxsgd.training.plan import Plan, make_plan
 from jaxsgd.training.signals import deferred_signals, stop_for
 from jaxsgd.training.step import Program, Worker
 
-_DISPATCH_SECONDS = 0.5  # of steps in one call: long beside the call, short beside Ctrl-C
+# Steps for one call. Each call maps its scratch memory afresh, and Ctrl-C waits for it to end.
+_DISPATCH_SECONDS = 2.0
 _SAVE_SECONDS = 60
 
 
@@ -113,7 +114,9 @@ class Run:
             stack = self._resume(like) or self.program.first(seed)
             self.folder.write_rows(self.progress.rows)
             self.console.say("Compiling")
-            compiled, evaluate = lowered.compile(), Evaluator(self.plan)
+            eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+            compiled = self.program.advance if eager else lowered.compile()
+            evaluate = Evaluator(self.plan)
             with tensorboard(self.folder.path / "tensorboard", self.progress.rows) as log:
                 self._loop(stack, lambda s, n: compiled(s, feed, np.int32(n)), evaluate, log)
 
@@ -191,7 +194,7 @@ class Run:
     def _add_row(self, stack: Worker, evaluate: Evaluator, log: Callable[[Row], None]) -> Worker:
         progress = self.progress
         variables, figures = evaluate(stack)
-        if not all(map(math.isfinite, figures.values())):
+        if not all(math.isfinite(value or 0) for value in figures.values()):
             raise self._diverged(progress.step)
         steps = progress.step - (progress.rows[-1]["step"] if progress.rows else 0)
         row = {

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 
 from jaxsgd.data.npz import channels_last
 from jaxsgd.errors import UsageError
-from jaxsgd.tuning.rewrite import tuned
 from jaxsgd.trees import Tree
+from jaxsgd.tuning.rewrite import tuned
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,17 +29,13 @@ class Network:
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
         """The parameters, and the statistics: all other collections, such as BatchNorm's."""
         keys = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
-        variables = dict(self.module.init(keys, self.prepare(inputs), **self._mode(False)))
+        variables = dict(self.module.init(keys, self.prepare(inputs), **mode(self.module, False)))
         if "params" not in variables:
             raise UsageError(f"model {type(self.module).__name__} has no parameters to train")
         return variables.pop("params"), variables
 
-    def train(self, params: Tree, stats: Tree, inputs: Tree, key: jax.Array) -> tuple[Tree, Tree]:
-        """The outputs in training mode, and the new statistics."""
-        return self._apply(params, stats, inputs, key, train=True)
-
     def infer(self, params: Tree, stats: Tree, inputs: Tree) -> Tree:
-        return self._apply(params, stats, inputs, jax.random.key(0), train=False)[0]
+        return self.apply(params, stats, self.prepare(inputs), jax.random.key(0), train=False)[0]
 
     def prepare(self, inputs: jax.Array) -> jax.Array:
         x = (inputs - np.float32(self.mean)) / np.float32(self.deviation)  # type: ignore[arg-type]
@@ -49,23 +45,26 @@ class Network:
             )
         return x
 
-    def _apply(
-        self, params: Tree, stats: Tree, inputs: Tree, key: jax.Array, train: bool
+    def apply(
+        self, params: Tree, stats: Tree, prepared: Tree, key: jax.Array, train: bool
     ) -> tuple[Tree, Tree]:
+        """The outputs, and the new statistics."""
+
         def apply(params: Tree, x: Tree) -> Any:
             return self.module.apply(
                 {"params": params, **stats},
                 x,
-                **self._mode(train),
+                **mode(self.module, train),
                 rngs={"dropout": key, "params": jax.random.fold_in(key, 1)},
                 mutable=list(stats),
             )
 
-        return tuned(apply, params, self.prepare(inputs))
+        return tuned(apply, params, prepared)
 
-    def _mode(self, train: bool) -> dict[str, bool]:
-        accepted = inspect.signature(self.module.__call__).parameters
-        return {"train": train} if "train" in accepted else {}
+
+def mode(module: nn.Module, train: bool) -> dict[str, bool]:
+    """The `train` argument, if the module takes one."""
+    return {"train": train} if "train" in inspect.signature(module.__call__).parameters else {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding
 
 from jaxsgd import trees
 from jaxsgd.data.batches import batch_rows, crop_and_flip
@@ -17,8 +16,9 @@ from jaxsgd.placement import spread
 from jaxsgd.training.feed import Feed
 from jaxsgd.training.objective import classification
 from jaxsgd.training.plan import AXIS, Plan
-from jaxsgd.tuning.rewrite import per_worker
+from jaxsgd.training.precision import LASTING_OVERFLOW, LossScale, all_finite, cast_floats
 from jaxsgd.trees import Tree
+from jaxsgd.tuning.rewrite import per_worker
 
 # Each use of randomness folds its own number into the seed.
 _WEIGHTS, _ORDER, _AUGMENT, _DROPOUT = range(4)
@@ -29,7 +29,7 @@ class Tally(NamedTuple):
 
     total: jax.Array
     steps: jax.Array
-    diverged_at: jax.Array  # the first step with a loss that was not finite, or 0
+    diverged_at: jax.Array  # the step, or 0
 
 
 class Worker(NamedTuple):
@@ -39,48 +39,74 @@ class Worker(NamedTuple):
     stats: Tree
     state: State
     tally: Tally
+    loss_scale: LossScale | None
 
 
 class Program:
-    """The functions of a run. They take and return a stack: a `Worker` with a leading axis."""
+    """The functions of a run.
+
+    Attributes:
+      first: from a seed to the first stack, which is a `Worker` with a leading axis.
+      advance: from a stack, the feed and a number of steps to the stack after them.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.first = jax.jit(self._spread(self._first, None))
-        self.advance = jax.jit(self._spread(self._advance, (0, "device", None)), donate_argnums=0)
+        # It runs once, so compiling it well would cost more than it saves.
+        quickly = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+        self.first = self.compile(self._first, None, compiler_options=quickly)
+        self.advance = self.compile(self._advance, (0, "device", None), donate_argnums=0)
+
+    def compile(self, function: Callable[..., Any], in_axes: Any, **options: Any) -> Any:
+        """One worker's function, for all workers."""
+        workers, devices = self.plan.settings.workers, self.plan.devices
+        everyone = spread(function, workers, axis_name=AXIS, devices=devices, in_axes=in_axes)
+        return jax.jit(everyone, **options)
 
     def clear_tally(self, stack: Worker) -> Worker:
-        return stack._replace(tally=_zeros(stack.tally, self.plan.sharding))
+        def zeros(leaf: jax.Array) -> jax.Array:
+            values = np.zeros(leaf.shape, leaf.dtype)
+            return jax.make_array_from_callback(leaf.shape, leaf.sharding, values.__getitem__)
 
-    def _spread(self, function: Callable[..., Any], in_axes: Any) -> Callable[..., Any]:
-        workers, devices = self.plan.settings.workers, self.plan.devices
-        return spread(function, workers, axis_name=AXIS, devices=devices, in_axes=in_axes)
+        return stack._replace(tally=jax.tree.map(zeros, stack.tally))
 
     def _first(self, seed: jax.Array) -> Worker:
-        sample = trees.zeros_like(self.plan.dataset.train.take(slice(1)))
-        params, stats = self.plan.network.init(_key(seed, _WEIGHTS), sample.inputs)
+        plan = self.plan
+        sample = trees.zeros_like(plan.dataset.train.take(slice(1)))
+        params, stats = plan.network.init(_key(seed, _WEIGHTS), sample.inputs)
         tally = Tally(jnp.float32(0), jnp.int32(0), jnp.int32(0))
-        return Worker(params, stats, self.plan.stepper.init(params, seed), tally)
+        loss_scale = LossScale.first() if plan.settings.precision == "float16" else None
+        return Worker(params, stats, plan.stepper.init(params, seed), tally, loss_scale)
 
     def _advance(self, worker: Worker, feed: Feed, steps: jax.Array) -> Worker:
-        return lax.fori_loop(0, steps, lambda _, worker: self.step(worker, feed), worker)
+        return lax.fori_loop(0, steps, lambda _, worker: self._step(worker, feed), worker)
 
-    def step(self, worker: Worker, feed: Feed) -> Worker:
-        plan = self.plan
-        me, workers = plan.stepper.view(worker.params, worker.state)
+    def _step(self, worker: Worker, feed: Feed) -> Worker:
+        me, workers = self.plan.stepper.view(worker.params, worker.state)
         client, step, seed = workers.index, workers.step, worker.state.seed
         batch = self.batch(feed, seed, client, step)
-        key = _key(seed, _DROPOUT, client, step)
-        gradient, (loss, stats) = per_worker(self.gradient, worker.params, worker.stats, batch, key)
-        rate = plan.settings.learning_rate * plan.schedule.factor(step, plan.steps)
-        params, state = plan.stepper.step(gradient, worker.state, worker.params, learning_rate=rate)
+        gradient, loss, stats = self.gradient(worker, batch, _key(seed, _DROPOUT, client, step))
 
+        loss_scale, finite = worker.loss_scale, jnp.isfinite(loss)
+        diverged = ~finite
+        if loss_scale is not None:
+            # The worker still takes its step, so that it joins every collective.
+            fits = all_finite((gradient, loss, stats))
+            unused = trees.zeros_like(gradient), worker.stats
+            gradient, stats = trees.where(fits, (gradient, stats), unused)
+            loss_scale = loss_scale.adjusted(fits)
+            diverged = loss_scale.streak <= -LASTING_OVERFLOW
         total, steps, diverged_at = worker.tally
-        diverged_at = jnp.where((diverged_at == 0) & ~jnp.isfinite(loss), step, diverged_at)
-        trained = stats, Tally(total + loss, steps + 1, diverged_at)
-        active = plan.stepper.scheme.active(me, workers)
-        stats, tally = trees.where(active, trained, (worker.stats, worker.tally))
-        return Worker(params, stats, state, tally)
+        diverged_at = jnp.where((diverged_at == 0) & diverged, step, diverged_at)
+        tally = Tally(total + jnp.where(finite, loss, 0), steps + finite, diverged_at)
+
+        stats, tally, loss_scale = trees.where(
+            self.plan.stepper.scheme.active(me, workers),
+            (stats, tally, loss_scale),
+            (worker.stats, worker.tally, worker.loss_scale),
+        )
+        worker = self.update(worker, gradient)
+        return worker._replace(stats=stats, tally=tally, loss_scale=loss_scale)
 
     def batch(self, feed: Feed, seed: jax.Array, client: jax.Array, step: jax.Array) -> Split:
         settings = self.plan.settings
@@ -91,20 +117,28 @@ class Program:
             return batch._replace(inputs=crop_and_flip(key, batch.inputs))
         return batch
 
-    def gradient(self, params: Tree, stats: Tree, batch: Split, key: jax.Array) -> Any:
-        """The gradient, with the loss and the new statistics."""
+    def gradient(self, worker: Worker, batch: Split, key: jax.Array) -> tuple[Tree, Any, Tree]:
+        """The gradient, the loss and the new statistics."""
+        network, precision = self.plan.network, self.plan.settings.precision
+        factor = jnp.float32(1) if worker.loss_scale is None else worker.loss_scale.factor
 
-        def loss(params: Tree) -> tuple[jax.Array, Any]:
-            logits, new_stats = self.plan.network.train(params, stats, batch.inputs, key)
-            classes = len(self.plan.dataset.classes)
+        def loss(params: Tree, stats: Tree, batch: Split, key: jax.Array, factor: jax.Array) -> Any:
+            params, inputs = cast_floats((params, network.prepare(batch.inputs)), precision)
+            outputs, stats = network.apply(params, stats, inputs, key, train=True)
+            logits, classes = cast_floats(outputs, "float32"), len(self.plan.dataset.classes)
             value = classification(logits, batch.targets, classes)["loss"].mean()
-            return value, (value, new_stats)
+            return factor * value, (value, stats)
 
-        return jax.grad(loss, has_aux=True)(params)
+        differentiate = jax.grad(loss, has_aux=True)
+        gradient, rest = per_worker(differentiate, worker.params, worker.stats, batch, key, factor)
+        return trees.scale(gradient, 1 / factor), *rest
 
-
-def _zeros(tree: Tree, sharding: NamedSharding) -> Tree:
-    return jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), sharding), tree)
+    def update(self, worker: Worker, gradient: Tree) -> Worker:
+        """The optimizer's step and the scheme."""
+        plan = self.plan
+        rate = plan.settings.learning_rate * plan.schedule.factor(worker.state.step + 1, plan.steps)
+        params, state = plan.stepper.step(gradient, worker.state, worker.params, learning_rate=rate)
+        return worker._replace(params=params, state=state)
 
 
 def _key(seed: jax.Array, *path: jax.Array | int) -> jax.Array:

@@ -1,7 +1,6 @@
-"""BatchNorm for a CPU, with a backward pass that reads its inputs twice and saves nothing more."""
+"""BatchNorm for a CPU, with fewer passes over the images than its automatic gradient makes."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,55 +11,60 @@ from jax import lax
 
 
 def intercept(call: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
-    """For `nn.intercept_methods`: takes over a plain `nn.BatchNorm` in training mode."""
+    """For `nn.intercept_methods`: takes over an ordinary `nn.BatchNorm` that trains on images."""
     layer = context.module
-    if type(layer) is not nn.BatchNorm or context.method_name != "__call__" or not os.environ.get("BN"):
+    if type(layer) is not nn.BatchNorm or context.method_name != "__call__":
         return call(*args, **kwargs)
-    if layer.use_running_average is not False or layer.is_initializing():
+    ordinary = (
+        (len(args), layer.axis, layer.axis_name) == (1, -1, None)
+        and kwargs.keys() <= {"use_running_average"}
+        and {layer.use_running_average, kwargs.get("use_running_average")} == {False, None}
+        and all((layer.use_scale, layer.use_bias, layer.use_fast_variance, args[0].ndim == 4))
+    )
+    if not ordinary:
         return call(*args, **kwargs)
-    (x,) = args
-    scale, bias = (layer.get_variable("params", name) for name in ("scale", "bias"))
-    y, mean, variance = _normalise(x, scale, bias, layer.epsilon)
-    for name, value in [("mean", mean), ("var", variance)]:
-        old = layer.get_variable("batch_stats", name)
-        layer.put_variable("batch_stats", name, layer.momentum * old + (1 - layer.momentum) * value)
-    return y
+    operands = args[0], *(nn.unbox(layer.get_variable("params", n)) for n in ("scale", "bias"))
+    wide = jnp.result_type(jnp.float32, *operands)
+    y, *moments = _normalise(layer.epsilon, *(operand.astype(wide) for operand in operands))
+    for name, moment in zip(("mean", "var"), moments, strict=True):
+        kept = layer.momentum * layer.get_variable("batch_stats", name)
+        layer.put_variable("batch_stats", name, kept + (1 - layer.momentum) * moment)
+    return y.astype(layer.dtype or jnp.result_type(*operands))
 
 
-def _mean(x: jax.Array) -> jax.Array:
-    n = x.size // x.shape[-1]
-    if os.environ.get("BN")=="2":
-        return lax.optimization_barrier(x.reshape(x.shape[0]*x.shape[1], -1).sum(0)).reshape(-1, x.shape[-1]).sum(0)/n
-    return x.mean(tuple(range(x.ndim - 1)))
-
-def row(x, *vs):
-    if os.environ.get("ROW"):
-        return [v.reshape(x.shape[2:]) for v in lax.optimization_barrier([jnp.tile(v, x.shape[2]) for v in vs])]
-    return lax.optimization_barrier(vs)
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _normalise(x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float) -> Any:
-    return _forward(x, scale, bias, epsilon)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _normalise(epsilon: float, x: jax.Array, scale: jax.Array, bias: jax.Array) -> Any:
+    return _forward(epsilon, x, scale, bias)[0]
 
 
-def _forward(x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float) -> Any:
+def _forward(epsilon: float, x: jax.Array, scale: jax.Array, bias: jax.Array) -> Any:
     mean = _mean(x)
     variance = jnp.maximum(_mean(x * x) - mean * mean, 0)
     inverse = lax.rsqrt(variance + epsilon)
-    a, b = row(x, scale * inverse, bias - mean * scale * inverse)
-    return (x * a + b, mean, variance), (x, scale, mean, inverse)
+    centre, gain, offset = _by_channel(mean, scale * inverse, bias)
+    return ((x - centre) * gain + offset, mean, variance), (x, scale, mean, inverse)
 
 
 def _backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple:
     x, scale, mean, inverse = saved
-    dy = lax.optimization_barrier(cotangents[0])
-    count = x.size // x.shape[-1]
-    first = _mean(dy)
-    second = (_mean(dy * x) - mean * first) * inverse
-    gain = scale * inverse
-    slope = -gain * inverse * second
-    a, b, c = row(x, gain, slope, -gain * first - slope * mean)
-    return a * dy + b * x + c, second * count, first * count
+    dy, count = lax.optimization_barrier(cotangents[0]), x.size // x.shape[3]
+    level = _mean(dy)
+    slope = (_mean(dy * x) - mean * level) * inverse
+    gain, tilt, offset = _by_channel(
+        scale * inverse, slope * inverse, level - slope * inverse * mean
+    )
+    return gain * (dy - tilt * x - offset), slope * count, level * count
 
 
 _normalise.defvjp(_forward, _backward)
+
+
+def _mean(x: jax.Array) -> jax.Array:
+    """For each channel. Long rows are added first, which fills the CPU's vectors."""
+    rows = lax.optimization_barrier(x.reshape(x.shape[0] * x.shape[1], -1).sum(0))
+    return rows.reshape(x.shape[2:]).sum(0) / (x.size // x.shape[3])
+
+
+def _by_channel(*vectors: jax.Array) -> list[jax.Array]:
+    """Ready to broadcast. Without the barrier, XLA works them out again for each pixel."""
+    return [vector[None, None, None] for vector in lax.optimization_barrier(vectors)]

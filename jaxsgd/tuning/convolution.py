@@ -8,9 +8,8 @@ less: Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016.
 import functools
 import math
 import operator
-import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,8 @@ from jax import lax
 Pair = tuple[int, int]
 Padding = tuple[Pair, Pair]
 
-_CACHE_VALUES = int(os.environ.get("CV",150_000))  # transformed values that a core's own cache holds
-_WEIGHT_COST = int(os.environ.get("WC",64))  # transforming the weights costs as much as this many tiles
+_CACHE_VALUES = 150_000  # transformed values that a core's own cache holds
+_WEIGHT_COST = 64  # transforming the weights costs as much as this many tiles
 _LEAST_CHANNELS = 16  # with fewer, the transforms cost more than the products they save
 
 
@@ -45,16 +44,18 @@ def convolve(images: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Ar
     elif tile := _best_tile(x.shape, w.shape, geometry):
         y = _winograd(x, w, geometry.padding, tile)
     elif w.shape[:2] == (1, 1):
-        y = _taps(x, w.shape, geometry)[0] @ w[0, 0]
+        y = taps(x, w.shape, geometry)[0] @ w[0, 0]
     else:
         y = _direct(x, w, geometry)
     return y.astype(images.dtype)
 
 
-def _taps(x: jax.Array, kernel: Sequence[int], geometry: Geometry) -> list[jax.Array]:
+def taps(
+    x: jax.Array, kernel: Sequence[int], geometry: Geometry, fill: float = 0
+) -> list[jax.Array]:
     """For each position in the kernel, the inputs that it meets."""
     (down, across), (tall, wide) = geometry.stride, geometry.dilation
-    x = _pad(x, [(0, 0), *geometry.padding, (0, 0)])
+    x = pad(x, [(0, 0), *geometry.padding, (0, 0)], fill)
     rows, columns = x.shape[1] - (kernel[0] - 1) * tall, x.shape[2] - (kernel[1] - 1) * wide
     return [
         x[:, i * tall : i * tall + rows : down, j * wide : j * wide + columns : across]
@@ -64,7 +65,7 @@ def _taps(x: jax.Array, kernel: Sequence[int], geometry: Geometry) -> list[jax.A
 
 def _depthwise(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
     weights = w.reshape(-1, w.shape[3])
-    return _sum([tap * weights[k] for k, tap in enumerate(_taps(x, w.shape, geometry))])
+    return add_up([tap * weights[k] for k, tap in enumerate(taps(x, w.shape, geometry))])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -93,7 +94,12 @@ _direct.defvjp(lambda x, w, geometry: (_direct(x, w, geometry), (x, w)), _direct
 
 
 def _plain(
-    x: jax.Array, w: jax.Array, stride: Pair, padding: Padding, dilation: Pair, spacing: Pair = (1, 1)
+    x: jax.Array,
+    w: jax.Array,
+    stride: Pair,
+    padding: Padding,
+    dilation: Pair,
+    spacing: Pair = (1, 1),
 ) -> jax.Array:
     # Without the barrier, XLA folds transposes into the convolution and leaves its fast layout.
     x, w = lax.optimization_barrier((x, w))
@@ -110,7 +116,7 @@ def _best_tile(images: Sequence[int], kernel: Sequence[int], geometry: Geometry)
     costs = {0: size**2 * images[0] * height * width * 0.7}
     for tile in (2, 4):
         tiles = images[0] * math.ceil(height / tile) * math.ceil(width / tile)
-        costs[tile] = (tile + size - 1) ** 2 * (tiles + int(os.environ.get("WC",64)))
+        costs[tile] = (tile + size - 1) ** 2 * (tiles + _WEIGHT_COST)
     return min(costs, key=costs.__getitem__)
 
 
@@ -130,67 +136,8 @@ def _transforms(tile: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
     def evaluate(terms: int) -> np.ndarray:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    return np.linalg.inv(evaluate(products)).T.round(14), evaluate(size), evaluate(tile)
-
-
-class _Tiling:
-    """Winograd's transforms for one shape, on a few images at a time so that they stay in cache.
-
-    Transformed values are laid out as (product, tile, channel), ready for a batched matmul.
-    """
-
-    def __init__(self, x: jax.Array, w: jax.Array, padding: Padding, tile: int) -> None:
-        self.inputs, self.weights, self.outputs = _transforms(tile, len(w))
-        self.tile, self.batch = tile, len(x)
-        self.size = _output_size(x.shape, len(w), padding)
-        self.grid = [math.ceil(side / tile) for side in self.size]
-        self.corner = [before for before, _ in padding]
-        values = len(self.inputs) ** 2 * math.prod(self.grid) * max(w.shape[2:])
-        # Each chunk reads all the weights, so it should be no smaller than they are.
-        budget = max(int(os.environ.get("CV",150_000)), int(os.environ.get("WB",2)) * len(self.inputs) ** 2 * w.shape[2] * w.shape[3])
-        self.chunks = math.ceil(self.batch / max(1, budget // values))
-
-    def split(self, images: jax.Array) -> jax.Array:
-        padded = _pad(images, [(0, -self.batch % self.chunks), (0, 0), (0, 0), (0, 0)])
-        return padded.reshape(self.chunks, -1, *images.shape[1:])
-
-    def join(self, chunks: jax.Array) -> jax.Array:
-        return chunks.reshape(-1, *chunks.shape[2:])[: self.batch]
-
-    def spread(self, images: jax.Array, matrix: np.ndarray, corner: Sequence[int]) -> jax.Array:
-        """Applies `matrix` along both sides of each tile. Tiles overlap if it is wider than they."""
-        reach = matrix.shape[1]
-        padding = [
-            (before, (count - 1) * self.tile + reach - before - side)
-            for before, count, side in zip(corner, self.grid, images.shape[1:3], strict=True)
-        ]
-        x = _pad(images.transpose(1, 2, 0, 3), [*padding, (0, 0), (0, 0)])
-        x = lax.optimization_barrier(x).reshape(*x.shape[:2], -1)
-        for axis, count in [(0, self.grid[0]), (2, self.grid[1])]:
-            span = (count - 1) * self.tile + 1
-            parts = [lax.slice_in_dim(x, k, k + span, self.tile, axis) for k in range(reach)]
-            x = _combine(matrix, parts, axis=0)
-        return x.reshape(len(matrix) ** 2, -1, images.shape[3])
-
-    def collect(
-        self, values: jax.Array, matrix: np.ndarray, corner: Sequence[int], size: Sequence[int]
-    ) -> jax.Array:
-        """The transpose of `spread`, for images of `size`."""
-        x = values.reshape(len(matrix), len(matrix), *self.grid, -1)
-        spill = (matrix.shape[1] - 1) // self.tile  # how many later tiles each one reaches into
-        blocks = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % self.tile)])
-        weights = np.vstack(np.hsplit(blocks, spill + 1)).T
-        for axis in (2, 0):
-            parts = [
-                _pad(part, [(k, spill - k) if a == axis else (0, 0) for a in range(part.ndim)])
-                for k in range(spill + 1)
-                for part in x
-            ]
-            x = _combine(weights, parts, axis + 1, os.environ.get("OB","1")=="1")
-            x = x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
-        trim = [(-c, c + want - have) for c, want, have in zip(corner, size, x.shape, strict=False)]
-        x = x.reshape(*x.shape[:2], -1, values.shape[2])
-        return _pad(x, [*trim, (0, 0), (0, 0)]).transpose(2, 0, 1, 3)
+    both_sides = np.einsum("ai,bj->baij", evaluate(size), evaluate(size)).reshape(-1, size, size)
+    return np.linalg.inv(evaluate(products)).T.round(14), both_sides, evaluate(tile)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
@@ -200,68 +147,112 @@ def _winograd(x: jax.Array, w: jax.Array, padding: Padding, tile: int) -> jax.Ar
 
 def _winograd_forward(
     x: jax.Array, w: jax.Array, padding: Padding, tile: int
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    t = _Tiling(x, w, padding, tile)
-    u = _both_sides(t.weights, w).reshape(-1, *w.shape[2:])
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    inputs, weights, outputs = _transforms(tile, len(w))
+    u = jnp.tensordot(weights.astype(w.dtype), w, axes=2)
+    size = _output_size(x.shape, len(w), padding)
 
-    def one(x: jax.Array) -> jax.Array:
-        return t.collect(t.spread(x, t.inputs, t.corner) @ u, t.outputs, (0, 0), t.size)
+    def convolve_chunk(_: None, x: jax.Array) -> tuple[None, jax.Array]:
+        v = _to_tiles(x, inputs, tile, size, corner=[before for before, _ in padding])
+        return None, _from_tiles(v @ u, outputs, size)
 
-    return t.join(lax.map(one, t.split(x))), (x, w, u)
+    return _in_chunks(convolve_chunk, None, [x], _chunks(x, u, tile))[1], (x, u)
 
 
 def _winograd_backward(
-    padding: Padding, tile: int, saved: tuple[jax.Array, ...], dy: jax.Array
+    padding: Padding, tile: int, saved: tuple[jax.Array, jax.Array], dy: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    x, w, u = saved
-    t = _Tiling(x, w, padding, tile)
-    if os.environ.get("FL"):
-        ut = _both_sides(t.weights, w[::-1, ::-1].swapaxes(2, 3)).reshape(len(u), w.shape[3], w.shape[2])
-        t2 = _Tiling(dy, w.swapaxes(2,3), [(len(w)-1-a, len(w)-1-b) for a, b in padding], tile)
-        def one2(du, chunk):
-            d = t2.spread(chunk[1], t.inputs, t2.corner)
-            return du + jnp.einsum("ptc,pto->pco", t2.spread(chunk[0], t.outputs, (0,0)), d), t2.collect(d @ ut, t.outputs, (0,0), t2.size)
-        du, dx = lax.scan(one2, jnp.zeros_like(u), (t.split(x), t.split(dy)))
-        return t.join(dx), _both_sides(t.weights.T, du.reshape(-1, len(t.weights), *w.shape[2:]))[::-1, ::-1]
+    """dx is dy convolved with the mirrored kernel. Mirroring the transforms instead reuses u."""
+    x, u = saved
+    side = math.isqrt(len(u)) - tile + 1
+    inputs, weights, outputs = _transforms(tile, side)
+    inputs, outputs, size = inputs[:, ::-1], outputs[:, ::-1], x.shape[1:3]
 
-    def one(du: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        v, d = t.spread(chunk[0], t.inputs, t.corner), t.spread(chunk[1], t.outputs, (0, 0))
-        dx = t.collect(jnp.einsum("pto,pco->ptc", d, u), t.inputs, t.corner, x.shape[1:3])
+    def pull_back(du: jax.Array, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+        d = _to_tiles(dy, inputs, tile, size, corner=[side - 1 - before for before, _ in padding])
+        v = _to_tiles(x, outputs, tile, size, corner=[0, 0])
+        dx = _from_tiles(jnp.einsum("pto,pco->ptc", d, u), outputs, size)
         return du + jnp.einsum("ptc,pto->pco", v, d), dx
 
-    du, dx = lax.scan(one, jnp.zeros_like(u), (t.split(x), t.split(dy)))
-    return t.join(dx), _both_sides(t.weights.T, du.reshape(-1, len(t.weights), *w.shape[2:]))
+    du, dx = _in_chunks(pull_back, jnp.zeros_like(u), [x, dy], _chunks(x, u, tile))
+    return dx, jnp.tensordot(weights.transpose(1, 2, 0).astype(du.dtype), du, axes=1)
 
 
 _winograd.defvjp(_winograd_forward, _winograd_backward)
 
 
-def _both_sides(matrix: np.ndarray, w: jax.Array) -> jax.Array:
-    """Applies `matrix` along the first two axes, and swaps them as `_Tiling.spread` does."""
-    if os.environ.get("WT")=="dot":
-        n,k=matrix.shape
-        return (np.einsum("ai,bj->baij",matrix,matrix).reshape(n*n,k*k).astype("f")@w.reshape(k*k,-1)).reshape(n,n,*w.shape[2:])
-    b=os.environ.get("WT")=="b"
-    w = _combine(matrix, list(w), 0, b)
-    return _combine(matrix, [w[:, k] for k in range(w.shape[1])], 0, b)
+def _to_tiles(
+    images: jax.Array, matrix: np.ndarray, tile: int, size: Sequence[int], corner: Sequence[int]
+) -> jax.Array:
+    """Applies `matrix` along both sides of the tiles that cover `size`, from `-corner` on.
+
+    The result is (product, tile, channel), ready for a batched matrix product.
+    """
+    reach, spans = matrix.shape[1], [(side - 1) // tile * tile + 1 for side in size]
+    padding = [
+        (before, span + reach - 1 - before - side)
+        for before, span, side in zip(corner, spans, images.shape[1:3], strict=True)
+    ]
+    # With the batch beside the channels, the inner loops are long enough to fill vectors.
+    x = pad(images.transpose(1, 2, 0, 3), [*padding, (0, 0), (0, 0)])
+    x = lax.optimization_barrier(x).reshape(*x.shape[:2], -1)
+    for axis, span in zip((0, 2), spans, strict=True):
+        parts = [lax.slice_in_dim(x, k, k + span, tile, axis) for k in range(reach)]
+        rows = [
+            [c * part for c, part in zip(row, parts, strict=True) if c] for row in matrix.tolist()
+        ]
+        x = lax.optimization_barrier(jnp.stack(list(map(add_up, rows))))
+    return x.reshape(len(matrix) ** 2, -1, images.shape[3])
 
 
-def _combine(matrix: np.ndarray, parts: Sequence[jax.Array], axis: int, b = None) -> jax.Array:
-    """For each row of `matrix`, that combination of `parts`, stacked along `axis`."""
-    if b or (b is None and os.environ.get("IB")):
-        shape = [-1 if a == axis else 1 for a in range(parts[0].ndim + 1)]
-        columns = matrix.T.astype(parts[0].dtype)
-        return lax.optimization_barrier(_sum([c.reshape(shape) * jnp.expand_dims(p, axis) for c, p in zip(columns, parts) if c.any()]))
-    rows = [_sum([c * part for c, part in zip(row, parts, strict=True) if c]) for row in matrix.tolist()]
-    return lax.optimization_barrier(jnp.stack(rows, axis))
+def _from_tiles(values: jax.Array, matrix: np.ndarray, size: Sequence[int]) -> jax.Array:
+    """Applies the transpose of `matrix` along both sides, and joins the tiles into images."""
+    products, tile = matrix.shape
+    x = values.reshape(products, products, *(math.ceil(side / tile) for side in size), -1)
+    for axis in (3, 1):
+        columns = matrix.astype(x.dtype).reshape(products, *[1] * axis, tile, *[1] * (4 - axis))
+        terms = [c * jnp.expand_dims(part, axis) for c, part in zip(columns, x, strict=True)]
+        x = lax.optimization_barrier(add_up(terms))
+    x = x.reshape(len(x) * tile, x.shape[2] * tile, -1, values.shape[2])
+    return x[: size[0], : size[1]].transpose(2, 0, 1, 3)
 
 
-def _sum(terms: Sequence[jax.Array]) -> jax.Array:
+def _chunks(x: jax.Array, u: jax.Array, tile: int) -> int:
+    """Into how many parts to cut the batch, so that each is transformed within the cache."""
+    values = len(u) * math.ceil(x.shape[1] / tile) * math.ceil(x.shape[2] / tile) * max(u.shape[1:])
+    budget = max(_CACHE_VALUES, 2 * u.size)  # each part reads all the weights
+    least = math.ceil(len(x) / max(1, budget // values))
+    return next((count for count in range(least, 2 * least) if len(x) % count == 0), least)
+
+
+def _in_chunks(
+    function: Callable[..., tuple[Any, jax.Array]], carry: Any, batches: list[jax.Array], count: int
+) -> tuple[Any, jax.Array]:
+    """A scan over `count` parts of the batch axis."""
+    if count == 1:
+        return function(carry, *batches)
+    size = len(batches[0])
+    padded = [pad(x, [(0, -size % count), (0, 0), (0, 0), (0, 0)]) for x in batches]
+    parts = [x.reshape(count, -1, *x.shape[1:]) for x in padded]
+
+    def step(index: jax.Array, held: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        carry, result = function(held[0], *(x[index] for x in parts))
+        return carry, lax.dynamic_update_index_in_dim(held[1], result, index, 0)
+
+    # XLA would make one array of zeros for all layers, and copy it for each.
+    like = jax.eval_shape(function, carry, *(x[0] for x in parts))[1]
+    blank = jnp.full((count, *like.shape), lax.optimization_barrier(batches[-1])[0, 0, 0, 0])
+    carry, results = lax.fori_loop(0, count, step, (carry, blank))
+    return carry, results.reshape(-1, *like.shape[1:])[:size]
+
+
+def add_up(terms: Sequence[jax.Array]) -> jax.Array:
+    """A sum that XLA fuses into one loop."""
     return functools.reduce(operator.add, terms)
 
 
-def _pad(x: jax.Array, widths: Sequence[Pair]) -> jax.Array:
-    """Pads with zeros, or trims where a width is negative."""
+def pad(x: jax.Array, widths: Sequence[Pair], value: float = 0) -> jax.Array:
+    """Pads each axis, or trims it where a width is negative."""
     if not np.any(widths):
         return x
-    return lax.pad(x, np.zeros((), x.dtype), [(before, after, 0) for before, after in widths])
+    return lax.pad(x, np.array(value, x.dtype), [(before, after, 0) for before, after in widths])

@@ -1,15 +1,14 @@
 """Runs any model with the faster operations in place of the ones that it asked for."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
-from jaxsgd.tuning import batch_norm
 from jax.extend.core import ClosedJaxpr, Literal
 
 from jaxsgd.trees import Tree
+from jaxsgd.tuning import batch_norm
 from jaxsgd.tuning.convolution import Geometry, convolve
 from jaxsgd.tuning.pooling import max_pool
 
@@ -52,24 +51,33 @@ def _evaluate(program: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
     return list(map(read, jaxpr.outvars))
 
 
-def _convolution(x: jax.Array, w: jax.Array, **p: Any) -> jax.Array | None:
-    layout, groups = p["dimension_numbers"], p["feature_group_count"]
-    channels_last = tuple(layout) == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
-    if not channels_last or p["lhs_dilation"] != (1, 1) or p["batch_group_count"] != 1:
+def _convolution(x: jax.Array, w: jax.Array, **given: Any) -> jax.Array | None:
+    layout, groups = tuple(given["dimension_numbers"]), given["feature_group_count"]
+    if set(given["lhs_dilation"]) != {1} or given["batch_group_count"] != 1:
         return None
-    if groups != 1 and not groups == x.shape[3] == w.shape[3]:
+    if groups != 1 and not groups == x.shape[-1] == w.shape[-1]:
         return None
-    return convolve(x, w, Geometry(p["window_strides"], p["padding"], p["rhs_dilation"]))
+    geometry = given["window_strides"], given["padding"], given["rhs_dilation"]
+    if layout == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2)):  # images, with channels last
+        return convolve(x, w, Geometry(*geometry))
+    if layout == ((0, 2, 1), (2, 1, 0), (0, 2, 1)):  # sequences, as images of one row
+        (stride,), (padding,), (dilation,) = geometry
+        row = Geometry((1, stride), ((0, 0), padding), (1, dilation))
+        return convolve(x[:, None], w[None], row)[:, 0]
+    return None
 
 
-def _max_pool(x: jax.Array, **p: Any) -> jax.Array | None:
-    window, stride, padding = p["window_dimensions"], p["window_strides"], p["padding"]
-    if x.ndim != 4 or {*window[::3], *stride[::3], *p["base_dilation"], *p["window_dilation"]} != {1}:
+def _max_pool(x: jax.Array, **given: Any) -> jax.Array | None:
+    window, stride, padding = given["window_dimensions"], given["window_strides"], given["padding"]
+    others = {*window[::3], *stride[::3], *given["base_dilation"], *given["window_dilation"]}
+    if x.ndim != 4 or others != {1} or set(padding[::3]) != {(0, 0)} or x.dtype.kind in "biu":
         return None
     return max_pool(x, window[1:3], Geometry(stride[1:3], padding[1:3]))
 
 
+# Each returns None to leave the operation as it is.
 _RULES: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": _convolution,
     "reduce_window_max": _max_pool,
+    "jit": lambda *operands, jaxpr, **_: _evaluate(jaxpr, *operands),
 }

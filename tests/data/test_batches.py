@@ -23,7 +23,9 @@ def test_each_pass_uses_every_example_once_in_a_new_order(seed, size):
 
 
 def test_the_order_is_uniform():
-    pairs = np.array([np.asarray(first_rows(seed, 10)).reshape(70, 10)[:, :2] for seed in range(99)])
+    pairs = np.array(
+        [np.asarray(first_rows(seed, 10)).reshape(70, 10)[:, :2] for seed in range(99)]
+    )
     _, counts = np.unique(pairs.reshape(-1, 2), axis=0, return_counts=True)
     assert len(counts) == 90
     assert scipy.stats.chisquare(counts).pvalue > 0.001

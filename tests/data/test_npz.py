@@ -55,7 +55,7 @@ def test_labels_in_any_form(tmp_path, y, classes):
         ({"y": np.ones((9, 3))}, "y_train .* does not give one class"),
         ({"y": Y.astype(object)}, "not of Python objects"),
         ({"y_test": Y[6:] + 1}, "class 3, which the training split lacks"),
-        ({"x": np.where(X == X[2, 0, 0], np.nan, X)}, r"x_train\[\d\] holds NaN"),
+        ({"x": np.where(X[2, 0, 0] == X, np.nan, X)}, r"x_train\[\d\] holds NaN"),
         ({"x_test": X[6:] / 255}, "scale both splits alike"),
         ({"x_test": X[6:, :5]}, "same shape"),
         ({"x_test": X[:0], "y_test": Y[:0]}, "at least one"),

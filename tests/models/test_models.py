@@ -14,6 +14,9 @@ from jaxsgd.expressions import choose
         ("cnn()", (28, 28, 1), 431_080),
         ("resnet20()", (32, 32, 3), 272_474),
         ("resnet18()", (32, 32, 3), 11_173_962),
+        ("resnet50()", (224, 224, 3), 23_528_522),
+        ("alexnet()", (224, 224, 3), 23_490_378),
+        ("xception()", (299, 299, 3), 20_827_442),
     ],
 )
 def test_published_parameter_counts(text, shape, parameters):

@@ -21,7 +21,7 @@ from tests.support.running import (
     step_function,
 )
 
-D = 214  # entries in a Problem
+D = 216  # entries in a Problem
 
 
 def spread_of(params):

@@ -11,19 +11,15 @@ from jaxsgd import expressions
 from tests.support import reference
 from tests.support.collectives import bytes_on_the_network, executions
 from tests.support.running import WAYS, Problem, assert_close, flat, history, stack, step_function
-from tests.support.table import SCHEMES
+from tests.support.table import SCHEMES, build
 
 STEPS = 7
 every_scheme = pytest.mark.parametrize("text", SCHEMES)
 
 
-def build(text):
-    return expressions.choose(text).value
-
-
 def test_the_table_has_every_scheme_topology_and_compressor():
     families = expressions.families()
-    names = [name for kind in ("schemes", "topologies") for name in families[kind]]
+    names = [name for kind in ("schemes", "topologies", "compressors") for name in families[kind]]
     assert [name for name in names if f"{name}(" not in " ".join(SCHEMES)] == []
 
 
@@ -31,7 +27,7 @@ def test_the_table_has_every_scheme_topology_and_compressor():
 @pytest.mark.parametrize("workers", [1, 2, 5])
 def test_it_agrees_with_a_numpy_loop(text, workers, float64):
     problem = Problem(workers, np.float64)
-    tx, seen = history(build(text), problem, STEPS)
+    tx, seen = history(build(text, workers), problem, STEPS)
     expected = reference.Simulation(problem).run(SCHEMES[text], STEPS)
     assert_close(flat(seen[-1][0]), expected.x, 1e-10)
     result = expected.x.mean(0) if expected.result is None else expected.result
@@ -40,9 +36,11 @@ def test_it_agrees_with_a_numpy_loop(text, workers, float64):
 
 @every_scheme
 def test_it_gives_one_result_in_every_way_of_running(text):
-    runs = [history(build(text), Problem(6), STEPS, way=way)[1][-1] for way in WAYS]
+    runs = [history(build(text, 6), Problem(6), STEPS, way=way)[1][-1] for way in WAYS]
+    # A device's sum is rounded to 16 bits before it travels.
+    tolerance = 2e-2 if "bfloat16" in text else 2e-3 if "float16" in text else 2e-5
     for params, state in runs[1:]:
-        assert_close(params, runs[0][0])
+        assert_close(params, runs[0][0], tolerance)
         assert jaxsgd.bytes_sent(state) == jaxsgd.bytes_sent(runs[0][1])
         assert jaxsgd.payload_bytes(state) == jaxsgd.payload_bytes(runs[0][1])
 
@@ -69,7 +67,7 @@ def test_it_is_traced_once_resumes_exactly_and_counts_what_it_sends(text):
         unbroken = advance(first, STEPS)
     assert len(traces) == 1
     sent = bytes_on_the_network(compiled, counts, 4)
-    assert jaxsgd.bytes_sent(unbroken[1]) == pytest.approx(sent, rel=1e-9)
+    assert jaxsgd.bytes_sent(unbroken[1]) == sent
 
     stored = flax.serialization.to_bytes(advance(first, 3))
     resumed = advance(flax.serialization.from_bytes(first, stored), STEPS - 3)

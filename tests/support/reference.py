@@ -1,5 +1,6 @@
 """Each scheme again, as a float64 NumPy loop over a matrix with a row for each worker."""
 
+import jax
 import numpy as np
 
 from tests.support.running import flat
@@ -17,11 +18,15 @@ class Simulation:
         self.shapes = [problem.start[name].shape for name in sorted(problem.start)]
         ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
         self.leaves = [slice(*span) for span in zip([0, *ends], ends, strict=False)]
-        self.memory, self.result = {}, None
+        self.memory, self.result, self.rounded = {}, None, lambda total: total
 
     def kept(self, name, first=0.0):
         """State of the scheme, shaped like x, to change in place."""
         return self.memory.setdefault(name, np.zeros_like(self.x) + first)
+
+    def key(self, step):
+        """Random draws are the one thing that these loops take from JAX."""
+        return jax.random.fold_in(jax.random.key(0), step)
 
     def gradient(self):
         return self.a * (self.x - self.b)
@@ -31,7 +36,7 @@ class Simulation:
         return -RATE * self.m
 
     def run(self, rule, steps):
-        for self.t in range(1, steps + 1):  # noqa: B020
+        for self.t in range(1, steps + 1):
             rule(self)
         return self
 
@@ -98,3 +103,132 @@ def allreduce(s):
 
 def local_sgd(every, momentum=True, start=0):
     return lambda s: (allreduce if s.t <= start else gossip(complete, every, momentum))(s)
+
+
+# A compressor here maps the simulation and the rows v_i to the rows q_i.
+
+
+def cast(dtype):
+    def compress(s, v):
+        s.rounded = lambda total: total.astype(np.float32).astype(dtype).astype(np.float64)
+        return (v / len(v)).astype(dtype).astype(np.float64) * len(v)
+
+    return compress
+
+
+def top_k(fraction, least=0):
+    def compress(s, v):
+        ranks = np.argsort(np.argsort(-abs(v), axis=1, kind="stable"), axis=1)
+        return np.where((ranks < np.ceil(fraction * v.shape[1])) & (abs(v) >= least), v, 0)
+
+    return compress
+
+
+def adaptive_threshold(initial, capacity=1.0):
+    def compress(s, v):
+        theta = s.memory.get("theta", np.full((len(v), 1), initial))
+        q = theta * np.sign(top_k(capacity, theta)(s, v))
+        density = (abs(v) >= theta).mean(1, keepdims=True)
+        s.memory["theta"] = theta * (2 ** (1 / 20)) ** (1 * (density > 1e-2) - (density < 1e-4))
+        s.memory["bound"] = 5 * theta if s.t % 5 == 0 else np.inf
+        return q
+
+    return compress
+
+
+def powersgd(rank, name="Q", groups=lambda s: np.zeros(s.n)):
+    def compress(s, v):
+        matrices = [
+            (leaf, shape[-1])
+            for leaf, shape in zip(s.leaves, s.shapes, strict=True)
+            if len(shape) > 1 and 2 * rank * (np.prod(shape[:-1]) + shape[-1]) < np.prod(shape)
+        ]
+        key = s.key(0) if name == "Q" else jax.random.fold_in(s.key(0), 1)
+        draws = iter(np.asarray(jax.random.normal(key, (sum(m * rank for _, m in matrices),))))
+        q, member = v.copy(), groups(s)[: len(v)]
+        for leaf, m in matrices:
+            first = np.fromiter(draws, float, m * rank).reshape(m, rank)
+            factors = s.memory.setdefault((name, leaf.start), np.array([first] * len(v)))
+            for group in set(member):
+                rows = member == group
+                matrix = v[rows, leaf].reshape(rows.sum(), -1, m)
+                p, r = np.linalg.qr((matrix @ factors[rows]).sum(0))
+                p = p * np.where(np.diag(r) < 0, -1, 1)
+                own = matrix.transpose(0, 2, 1) @ p
+                factors[rows] = own.mean(0)
+                q[rows, leaf] = (p @ own.transpose(0, 2, 1)).reshape(rows.sum(), -1)
+        return q
+
+    return compress
+
+
+def with_feedback(compress):
+    def send(s, values):
+        v = values + s.memory.get("e", 0)
+        q = compress(s, v)
+        bound = s.memory.get("bound", np.inf)
+        s.memory["e"] = np.clip(v - q, -bound, bound)
+        return q
+
+    return send
+
+
+def compressed_allreduce(send):
+    def rule(s):
+        q = send(s, s.gradient())
+        s.x = s.x + s.update(s.rounded(mean(q)))
+
+    return rule
+
+
+def share_updates(send=lambda s, v: v, scale=1, sum_first=False):
+    def rule(s):
+        u = s.update()
+        q = send(s, u.sum(0, keepdims=True) if sum_first else u)
+        s.x = s.x + scale * len(q) * s.rounded(q.mean(0))
+
+    return rule
+
+
+def partial_average(*buckets):
+    def rule(s):
+        local(s)
+        for leaf in buckets[(s.t - 1) % len(buckets)]:
+            s.x[:, s.leaves[leaf]] = mean(s.x[:, s.leaves[leaf]])
+
+    return rule
+
+
+def parameter_server(every=1, pull=True, periods=None):
+    def rule(s):
+        period = np.array(periods or [1] * s.n)
+        z, base = s.kept("z", s.start), s.kept("base", s.start)
+        x, m, idle = s.x, s.m, s.t % period != 0
+        local(s)
+        s.x[idle], s.m[idle] = x[idle], m[idle]
+        pushers = s.t % (every * period) == 0
+        z += (s.x - base)[pushers].sum(0) / s.n
+        if pull:
+            s.x[pushers] = z[pushers]
+        base[pushers], s.result = s.x[pushers], z[0]
+
+    return rule
+
+
+def group_powersgd(rank, groups, start, sync_every, sync="exact"):
+    def members(s):
+        places = np.asarray(jax.random.permutation(s.key(s.t), s.n))
+        return places * groups // s.n * (s.t > start)
+
+    def rule(s):
+        q, member = with_feedback(powersgd(rank, groups=members))(s, s.gradient()), members(s)
+        s.x = s.x + s.update(np.array([q[member == group].mean(0) for group in member]))
+        anchor = s.kept("anchor", s.start)
+        if s.t == start:
+            anchor[:] = s.x
+        if s.t > start and s.t % sync_every == 0:
+            own = s.x - anchor if sync == "exact" else powersgd(rank, "sync")(s, s.x - anchor)
+            s.x = s.x + mean(own) - own
+            anchor += mean(own)
+
+    return rule

@@ -8,7 +8,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import jaxsgd
 
-SHAPES = {"bias": (3,), "kernel": (12, 10), "scalar": (), "stack": (2, 5, 9)}
+SHAPES = {"bias": (5,), "kernel": (12, 10), "scalar": (), "stack": (2, 5, 9)}
 
 
 class Problem:

@@ -1,5 +1,9 @@
 """Every scheme, with its reference. A new scheme adds a row, and gets the contract tests."""
 
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsgd.expressions import choose
 from tests.support import reference as ref
 
 SCHEMES = {
@@ -21,4 +25,43 @@ SCHEMES = {
         before=[ref.mixing(ref.circulant(-2, 0, 2))],
         after=[ref.mixing(ref.rotating_leader), ref.mixing(ref.complete, 4, True)],
     ),
+    "share_updates(scale=0.5)": ref.share_updates(scale=0.5),
+    "share_updates(top_k(0.2), encode='sum')": ref.share_updates(
+        ref.with_feedback(ref.top_k(0.2)), sum_first=True
+    ),
+    "allreduce(top_k(0.3, error_feedback=False))": ref.compressed_allreduce(ref.top_k(0.3)),
+    "partial_average(bucket_size=90)": ref.partial_average([1], [0, 2, 3]),
+    "parameter_server(pull=False)": ref.parameter_server(pull=False),
+    "parameter_server(every=2, periods=PERIODS)": lambda s: ref.parameter_server(
+        2, periods=periods(s.n)
+    )(s),
+    "group_powersgd(1, groups=GROUPS, start=2, sync_every=3)": lambda s: ref.group_powersgd(
+        1, min(2, s.n), 2, 3
+    )(s),
+    "group_powersgd(1, GROUPS, 1, 2, sync='difference')": lambda s: ref.group_powersgd(
+        1, min(2, s.n), 1, 2, "difference"
+    )(s),
 }
+
+COMPRESSORS = {
+    "cast('float16')": ref.cast(np.float16),
+    "cast('bfloat16', error_feedback=True)": ref.with_feedback(ref.cast(jnp.bfloat16)),
+    "top_k(0.1)": ref.with_feedback(ref.top_k(0.1)),
+    "threshold(0.2, capacity=0.3)": ref.with_feedback(ref.top_k(0.3, least=0.2)),
+    "adaptive_threshold(0.1)": ref.with_feedback(ref.adaptive_threshold(0.1)),
+    "adaptive_threshold(0.1, capacity=0.3)": ref.with_feedback(ref.adaptive_threshold(0.1, 0.3)),
+    "powersgd(2)": ref.with_feedback(ref.powersgd(2)),
+}
+for compressor, send in COMPRESSORS.items():
+    SCHEMES[f"allreduce({compressor})"] = ref.compressed_allreduce(send)
+    SCHEMES[f"share_updates({compressor})"] = ref.share_updates(send)
+
+
+def periods(workers):
+    return tuple(1 + worker % 3 for worker in range(workers))
+
+
+def build(text, workers=4):
+    """The scheme, with the arguments that depend on the number of workers filled in."""
+    text = text.replace("PERIODS", str(periods(workers))).replace("GROUPS", str(min(2, workers)))
+    return choose(text).value

@@ -30,7 +30,9 @@ def train(workdir, **changes):
 
 
 def untimed(rows):
-    return [{k: v for k, v in row.items() if k not in ("elapsed", "samples_per_second")} for row in rows]
+    return [
+        {k: v for k, v in row.items() if k not in ("elapsed", "samples_per_second")} for row in rows
+    ]
 
 
 class Crash(Exception):

@@ -116,7 +116,9 @@ def test_a_finished_run_is_reported_and_other_settings_are_refused(tmp_path, cap
     rows, before = train(tmp_path).metrics, files(tmp_path)
     assert train(tmp_path, scheme=jaxsgd.gossip(jaxsgd.ring()), devices=1).metrics == rows
     assert "already finished" in capsys.readouterr().out
-    with pytest.raises(ValueError, match="learning_rate was 0.05, now 0.1; workers was 4, now 2"):
+    with pytest.raises(
+        ValueError, match=r"learning_rate was 0\.05, now 0\.1; workers was 4, now 2"
+    ):
         train(tmp_path, workers=2, learning_rate=0.1)
     assert files(tmp_path) == before
     shutil.rmtree(tmp_path / "checkpoints")

@@ -9,7 +9,7 @@ from jaxsgd.expressions import choose_factory
 from jaxsgd.training.optimizers import scheduled
 from tests.support.running import assert_close
 
-PARAMS = {"kernel": jnp.ones((2, 2)), "bias": jnp.ones((2, 2)), "scale": jnp.ones(2)}
+PARAMS = {"kernel": jnp.eye(2), "bias": jnp.ones((2, 2)), "scale": jnp.ones(2)}
 
 
 def first_update(text, weight_decay):
@@ -27,7 +27,7 @@ def test_decay_reaches_kernels_only(text):
 
 @pytest.mark.parametrize(("text", "kernel"), [("sgd", -0.55), ("adam", -0.5), ("adamw", -0.55)])
 def test_decay_joins_the_gradient_unless_the_optimizer_has_its_own(text, kernel):
-    assert_close(first_update(text, 0.1)["kernel"], np.full((2, 2), kernel))
+    assert_close(first_update(text, 0.1)["kernel"], np.where(np.eye(2), kernel, -0.5))
 
 
 def test_cosine_is_optaxs_after_the_warm_up():

@@ -1,0 +1,88 @@
+"""What each scheme adds to the trainer's step, against `local()`.
+
+python benchmarks/schemes.py [--models=mlp,cnn] [SCHEME ...]
+
+Eight workers take batches of 64 images of 28x28. Each scheme is timed in turn with `local()`.
+"""
+
+import argparse
+import functools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import measuring
+import numpy as np
+
+from jaxsgd.config import Settings
+from jaxsgd.training.feed import place_feed
+from jaxsgd.training.plan import make_plan
+from jaxsgd.training.step import Program
+
+SCHEMES = [
+    "allreduce()",
+    "local_sgd(every=8)",
+    "gossip(ring())",
+    "gossip(complete())",
+    "gossip(rotating_leader())",
+    "gossip(rotating_pair())",
+    "partial_average(bucket_size=16384)",
+    "share_updates()",
+    "parameter_server()",
+    "group_powersgd(rank=1, start=0)",
+    "allreduce(cast('float16'))",
+    "allreduce(cast('bfloat16'))",
+    "allreduce(top_k(0.01))",
+    "allreduce(threshold(0.05))",
+    "share_updates(adaptive_threshold())",
+    "allreduce(powersgd(rank=2))",
+]
+STEPS = {"mlp": 64, "cnn": 8}
+
+
+def timer(model: str, scheme: str, dataset: Path) -> Callable[[], float]:
+    """A function that takes some steps, and returns the seconds for each."""
+    optimizer = "sgd()" if scheme.startswith("quasi_global") else "sgd(momentum=0.9)"
+    common = {"batch_size": 64, "learning_rate": 1e-3, "optimizer": optimizer}
+    plan = make_plan(Settings(dataset=dataset, model=model, scheme=scheme, **common))
+    program, feed = Program(plan), place_feed(plan)
+    stack = program.advance(program.first(np.uint32(0)), feed, 1)
+
+    def seconds() -> float:
+        nonlocal stack
+        jax.block_until_ready(stack)
+        started = time.perf_counter()
+        stack = jax.block_until_ready(program.advance(stack, feed, STEPS[model]))
+        return (time.perf_counter() - started) / STEPS[model]
+
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("schemes", nargs="*", default=SCHEMES)
+    parser.add_argument("--models", default="mlp,cnn")
+    parser.add_argument("--repeats", type=int, default=5)
+    given = parser.parse_args()
+    models = given.models.split(",")
+    measuring.print_header("Scheme", *(f"Added to the {model}'s step" for model in models))
+    with tempfile.TemporaryDirectory() as scratch:
+        make = functools.partial(timer, dataset=measuring.random_images(Path(scratch)))
+        baselines = {model: make(model, "local()") for model in models}
+        for scheme in given.schemes:
+            cells = []
+            for model, baseline in baselines.items():
+                ours = make(model, scheme)
+                ratios = [ours() / baseline() for _ in range(given.repeats)]
+                cells.append(f"{statistics.median(ratios) - 1:.0%}")
+            measuring.print_row([f"`{scheme}`", *cells])
+        measuring.print_row(
+            ["`local()` takes", *(f"{1e3 * b():.1f} ms" for b in baselines.values())]
+        )
+
+
+if __name__ == "__main__":
+    main()

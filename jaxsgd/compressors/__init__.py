@@ -1,0 +1,1 @@
+"""What a message holds. `base` has the interface, and `feedback` the error feedback."""

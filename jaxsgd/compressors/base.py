@@ -1,0 +1,67 @@
+"""The interface of a compressor."""
+
+from typing import NamedTuple
+
+import jax
+from jax import lax
+
+from jaxsgd import trees
+from jaxsgd.errors import UsageError
+from jaxsgd.trees import Tree
+from jaxsgd.workers import Workers
+
+
+class Exchange(NamedTuple):
+    """The outcome of sending q_i = C(v_i)."""
+
+    mean: Tree  # of all workers' q
+    own: Tree  # this worker's q
+    state: Tree
+
+
+class Compressor:
+    """Turns a pytree of values into a smaller message, and back.
+
+    A subclass gives `encode` and `decode`. One whose messages can be added up on the way
+    overrides `exchange` too. Bytes are counted from the arrays in the message.
+
+    Attributes:
+      error_feedback: whether what a message leaves out is added to the next one.
+    """
+
+    error_feedback: bool = True
+
+    def init(self, values: Tree, workers: Workers) -> Tree:
+        """What the compressor remembers between messages."""
+        return ()
+
+    def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
+        """The message, a pytree of arrays of fixed shapes, and the new state."""
+        raise UsageError(f"{type(self).__name__} cannot encode one worker's message on its own")
+
+    def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
+        """The values that any worker's message stands for, shaped as `like`."""
+        raise UsageError(f"{type(self).__name__} cannot decode one worker's message on its own")
+
+    def exchange(self, values: Tree, state: Tree, workers: Workers) -> Exchange:
+        """Sends the message to all workers; by default in an all-gather."""
+        message, state = self.encode(values, state, workers)
+        total = self.decode_sum(workers.gather(message), values, workers)
+        own = self.decode(message, values, workers)
+        return Exchange(trees.scale(total, 1 / workers.size), own, state)
+
+    def decode_sum(self, messages: Tree, like: Tree, workers: Workers) -> Tree:
+        """The sum of a stack of messages. One at a time, since N decoded ones may not fit."""
+
+        def add(total: Tree, message: Tree) -> tuple[Tree, None]:
+            return trees.add(total, self.decode(message, like, workers)), None
+
+        return lax.scan(add, workers.own(trees.zeros_like(like)), messages)[0]
+
+    def limit(self, residual: Tree, state: Tree, workers: Workers) -> Tree:
+        """The part of the residual to keep. `state` is the one that the message was made with."""
+        return residual
+
+    def metrics(self, state: Tree) -> dict[str, jax.Array]:
+        """Figures for the metric rows."""
+        return {}

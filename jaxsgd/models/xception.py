@@ -1,0 +1,33 @@
+"""Xception: Chollet, "Deep Learning with Depthwise Separable Convolutions", 2017."""
+
+import flax.linen as nn
+import jax
+
+from jaxsgd.models.base import Classifier, conv_norm, halve
+
+
+class xception(Classifier):
+    """For 299x299 images. As in Apache SINGA, the head takes the global maximum."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        def separable(x: jax.Array, width: int) -> jax.Array:
+            channels = x.shape[-1]
+            x = nn.Conv(channels, (3, 3), feature_group_count=channels, use_bias=False)(x)
+            return conv_norm(x, width, 1, train)
+
+        def units(x: jax.Array, *widths: int) -> jax.Array:
+            for width in widths:
+                x = separable(nn.relu(x), width)
+            return x
+
+        self.check_images(x, least=3)
+        x = nn.relu(conv_norm(x, 32, 3, train, stride=2, padding=0))
+        x = nn.relu(conv_norm(x, 64, 3, train))
+        for width in (128, 256, 728):
+            x = halve(units(x, width, width)) + conv_norm(x, width, 1, train, stride=2)
+        for _ in range(8):
+            x += units(x, 728, 728, 728)
+        x = halve(units(x, 728, 1024)) + conv_norm(x, 1024, 1, train, stride=2)
+        x = nn.relu(units(separable(x, 1536), 2048))
+        return nn.Dense(self.classes)(x.max(axis=(1, 2)))

@@ -1,0 +1,34 @@
+"""The SynFlow score of a model."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxsgd.training.network import mode
+from jaxsgd.trees import Tree
+
+
+def synflow_score(model: nn.Module, variables: Tree, input_shape: Sequence[int]) -> float:
+    """How much signal can flow through a model's kernels, without any data.
+
+        sum over kernels of |w dR/dw|,  where w = |x|, and R sums the logits of an all-ones input
+
+    Tanaka et al., "Pruning Neural Networks Without Any Data", 2020.
+
+    Args:
+      model: a Linen module, which is run in inference mode.
+      variables: its variables, as `model.init` gives them.
+      input_shape: the shape of one example, without a batch axis.
+    """
+
+    def flow(weights: Tree) -> jax.Array:
+        ones = jnp.ones((1, *input_shape))
+        return jnp.sum(model.apply({**variables, "params": weights}, ones, **mode(model, False)))  # type: ignore[arg-type]
+
+    # A product of many layers' sums overflows float32.
+    with jax.enable_x64(), jax.default_device("cpu"):
+        weights = jax.tree.map(lambda x: abs(x.astype(float)), jax.device_get(variables["params"]))
+        pairs = zip(*map(jax.tree.leaves, (weights, jax.jit(jax.grad(flow))(weights))), strict=True)
+        return sum(float(abs(w * gradient).sum()) for w, gradient in pairs if w.ndim >= 2)

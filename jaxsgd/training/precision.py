@@ -1,0 +1,39 @@
+"""Dynamic loss scaling for float16: Micikevicius et al., "Mixed Precision Training", 2018."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsgd.trees import Tree
+
+_FIRST_SCALE = 2.0**15
+_GROWTH_STEPS = 2000
+LASTING_OVERFLOW = 30  # steps in a row; by then, the scale is not the cause
+
+
+class LossScale(NamedTuple):
+    """Each worker's own, so that an overflow needs no message."""
+
+    factor: jax.Array
+    streak: jax.Array  # steps in a row: above 0 without an overflow, below 0 with one
+
+    @classmethod
+    def first(cls) -> "LossScale":
+        return cls(jnp.float32(_FIRST_SCALE), jnp.int32(0))
+
+    def adjusted(self, finite: jax.Array) -> "LossScale":
+        streak = jnp.where(finite, jnp.maximum(self.streak, 0) + 1, jnp.minimum(self.streak, 0) - 1)
+        grown = jnp.where(streak % _GROWTH_STEPS == 0, 2 * self.factor, self.factor)
+        return LossScale(jnp.clip(jnp.where(finite, grown, self.factor / 2), 2**-8, 2**24), streak)
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def cast_floats(tree: Tree, dtype: str) -> Tree:
+    def cast(leaf: jax.Array) -> jax.Array:
+        return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(cast, tree)

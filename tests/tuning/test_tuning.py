@@ -1,0 +1,116 @@
+"""The faster operations, against XLA's and Flax's own, gradients included."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+from jaxsgd.tuning import convolution
+from jaxsgd.tuning.rewrite import tuned
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).normal(size=shape)
+
+
+def assert_tuned_agrees(function, *arguments, tolerance=1e-12):
+    """Compares the value, and its gradient along a random direction."""
+
+    def everything(function):
+        value, pull_back = jax.vjp(function, *arguments)
+        direction = jax.tree.map(lambda y: normal(1, *y.shape)[0].astype(y.dtype), value)
+        return value, pull_back(direction)
+
+    expected, found = jax.jit(
+        lambda: [everything(f) for f in (function, lambda *a: tuned(function, *a))]
+    )()
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        a, b = np.float64(a), np.float64(b)
+        assert abs(a - b).max() <= tolerance * abs(b).max()
+
+
+def conv(stride=(1, 1), padding="SAME", dilation=(1, 1), groups=1):
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lambda x, w: lax.conv_general_dilated(
+        x, w, stride, padding, None, dilation, layout, groups
+    )
+
+
+def pairs(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+@settings(max_examples=20)
+@given(
+    pairs(7, 10),
+    pairs(1, 4),
+    pairs(1, 3),
+    st.tuples(pairs(0, 3), pairs(0, 3)),
+    pairs(1, 2),
+    st.booleans(),
+)
+def test_any_convolution(size, window, stride, padding, dilation, depthwise):
+    x, w = normal(2, *size, 3), normal(*window, *((1, 3) if depthwise else (3, 4)))
+    with jax.enable_x64():
+        assert_tuned_agrees(conv(stride, padding, dilation, 3 if depthwise else 1), x, w)
+
+
+@pytest.mark.parametrize(
+    ("images", "side", "padding", "tile"),
+    [
+        ((32, 32, 32, 16), 3, "SAME", 4),
+        ((11, 30, 27, 16), 3, ((0, 2), (3, 1)), 4),
+        ((32, 4, 4, 64), 3, "SAME", 2),
+        ((64, 12, 12, 20), 5, "VALID", 4),
+        ((99, 6, 6, 16), 5, "VALID", 2),
+    ],
+)
+def test_winograd(images, side, padding, tile):
+    x, w = normal(*images), normal(side, side, images[3], 17)
+    explicit = (
+        lax.padtype_to_pads(images[1:3], (side, side), (1, 1), padding)
+        if isinstance(padding, str)
+        else padding
+    )
+    assert convolution._best_tile(images, w.shape, convolution.Geometry((1, 1), explicit)) == tile
+    with jax.enable_x64():
+        assert_tuned_agrees(conv(padding=padding), x, w)
+    assert_tuned_agrees(conv(padding=padding), np.float32(x), np.float32(w), tolerance=3e-5)
+
+
+@settings(max_examples=12)
+@given(pairs(5, 8), pairs(1, 3), pairs(1, 3), st.sampled_from(["SAME", "VALID"]))
+def test_any_max_pool_with_ties(size, window, stride, padding):
+    x = np.float32(normal(2, *size, 3).round())
+    assert_tuned_agrees(lambda x: nn.max_pool(x, window, stride, padding), x, tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv(4, (3,), strides=2, padding="CAUSAL"), (2, 9, 3)),
+        (nn.Conv(4, (3, 3), feature_group_count=2), (2, 5, 5, 4)),
+        (nn.ConvTranspose(4, (3, 3), strides=(2, 2)), (2, 5, 5, 3)),
+        (nn.jit(nn.Conv)(4, (1, 1), strides=2), (2, 5, 5, 3)),
+        (nn.BatchNorm(use_running_average=False, momentum=0.8), (4, 5, 6, 3)),
+        (nn.BatchNorm(use_running_average=False, use_bias=False), (4, 5, 6, 3)),
+        (nn.BatchNorm(use_running_average=True), (4, 5, 6, 3)),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 3e-2)])
+def test_flax_layers(layer, shape, dtype, tolerance):
+    x = (normal(*shape) + 1).astype(dtype)
+    variables = jax.eval_shape(layer.init, jax.random.key(0), x)
+    variables = jax.tree.map(lambda leaf: np.float32(abs(normal(*leaf.shape))), variables)
+    params = jax.tree.map(lambda leaf: leaf.astype(dtype), variables["params"])
+
+    def apply(params, x):
+        y, stats = layer.apply({**variables, "params": params}, x, mutable=["batch_stats"])
+        return y, lax.stop_gradient(stats)
+
+    assert_tuned_agrees(apply, params, x, tolerance=tolerance)
