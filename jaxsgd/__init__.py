@@ -32,6 +32,8 @@ from jaxsgd.workers import Workers
 if TYPE_CHECKING:
     from jaxsgd.config import default_config, read_config
     from jaxsgd.expressions import register
+    from jaxsgd.hosts.connecting import connect
+    from jaxsgd.loading import load
     from jaxsgd.models.alexnet import alexnet
     from jaxsgd.models.cnn import cnn
     from jaxsgd.models.mlp import mlp
@@ -46,6 +48,8 @@ __version__ = "0.1.0"
 _LAZY = {
     "default_config": "config",
     "read_config": "config",
+    "connect": "hosts.connecting",
+    "load": "loading",
     "register": "expressions",
     "train": "training.loop",
     "synflow_score": "synflow",

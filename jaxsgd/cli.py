@@ -12,9 +12,12 @@ from jaxsgd import expressions
 from jaxsgd.config import KEYS, Settings, read_config, shipped_configs
 from jaxsgd.data.sources import NAMES
 from jaxsgd.errors import RunError, UsageError, unknown
+from jaxsgd.hosts import messages
+from jaxsgd.hosts.connecting import connect
 from jaxsgd.training import profiling
 from jaxsgd.training.loop import Run
 from jaxsgd.training.plan import make_plan
+from jaxsgd.training.signals import Interrupted
 
 _USAGE = """\
 Trains one model on many workers that talk as little as possible.
@@ -28,29 +31,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for bad input, 1 for a run that failed."""
     try:
         _run(sys.argv[1:] if arguments is None else arguments)
-    except (UsageError, RunError) as error:
-        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
+    except Interrupted:
         return 130
+    except (UsageError, RunError, OSError, KeyboardInterrupt) as error:
+        reason = " ".join(str(error).splitlines()) or "interrupted"
+        print(f"error: {reason}", file=sys.stderr, flush=True)
+        status = {UsageError: 2, KeyboardInterrupt: 130}.get(type(error), 1)
+        if messages.count() > 1:
+            messages.fail_together(reason, status)
+        return status
     return 0
 
 
 def _run(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
-    config = read_config(options.config) if options.config else None
+
     if options.help or not arguments:
+        if options.config:
+            read_config(options.config)  # it may register names
         print(_help(options))
         return
-    if config is None:
+    if not options.config:
         raise UsageError("give --config=FILE, or a shipped name such as --config=digits_ring")
+    cluster = options.coordinator, options.processes, options.process_id
+    if options.distributed or cluster != (None, None, None):
+        connect(*cluster)
+    config = read_config(options.config)
     for name in KEYS:
         if (flag := options[f"config.{name}"]).present:
             config[name] = _value(name, flag.value)
     plan = make_plan(Settings.from_config(config))
     run = Run(plan, options.workdir, Path(options.config.strip()).stem)
     if options.profile:
-        folder = run.folder.path / "profile"
+        folder = run.store.folder.path / "profile"
         print("Compiling and timing each part of a step", flush=True)
         print(profiling.report(profiling.profile(plan, folder), folder))
     else:
@@ -63,6 +76,10 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_string("config", None, "a config file, or the name of a shipped one", **to)
     flags.DEFINE_string("workdir", None, "the run's folder; unset: under runs/", **to)
     flags.DEFINE_bool("profile", False, "time the parts of a step, in place of training", **to)
+    flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, for several hosts", **to)
+    flags.DEFINE_integer("processes", None, "the number of hosts", **to)
+    flags.DEFINE_integer("process_id", None, "this host's number, from 0", **to)
+    flags.DEFINE_bool("distributed", False, "in place of those three: detect the cluster", **to)
     flags.DEFINE_bool("help", False, "show this text", short_name="h", **to)
     for name, key in KEYS.items():
         define: Any = flags.DEFINE_bool if key.metadata["kind"] is bool else flags.DEFINE_string

@@ -119,6 +119,9 @@ class RunFolder:
             os.truncate(self._metrics, whole)
             raise
 
+    def has_model(self) -> bool:
+        return zipfile.is_zipfile(self._model)
+
     def variables(self) -> Tree:
         """The model of the last metric row."""
         try:

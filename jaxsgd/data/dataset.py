@@ -44,6 +44,11 @@ class Dataset:
     deviation: list[float]
     fingerprint: str
 
+    def facts(self) -> dict[str, Any]:
+        """All but the examples, as JSON values."""
+        facts = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)[2:]}
+        return {**facts, "shape": self.train.inputs.shape[1:]}
+
 
 def labelled(x_train: np.ndarray, y_train: Any, x_test: np.ndarray, y_test: Any) -> Dataset:
     """A data set for classification, from inputs with channels last and labels of any kind."""

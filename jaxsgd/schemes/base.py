@@ -90,6 +90,10 @@ class Scheme:
         return everyone(size)
 
     @property
+    def has_own_result(self) -> bool:
+        return type(self).result is not Scheme.result
+
+    @property
     def leading(self) -> bool:
         """Whether it mixes before the update is added, and so must come first in a chain."""
         return False

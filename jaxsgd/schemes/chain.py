@@ -34,7 +34,7 @@ class chain(Scheme):
         for earlier, later in itertools.pairwise(members):
             if later.leading and not earlier.leading:
                 raise UsageError('a scheme with order="before" must come first in its chain')
-        if len(owners := [type(m).__name__ for m in members if _owns_result(m)]) > 1:
+        if len(owners := [type(m).__name__ for m in members if m.has_own_result]) > 1:
             raise UsageError(f"{' and '.join(owners)} each keep the shared model; chain only one")
 
     def init(self, me: Replica, workers: Workers) -> Tree:
@@ -54,7 +54,7 @@ class chain(Scheme):
         return functools.reduce(operator.and_, votes)
 
     def result(self, me: Replica) -> Tree:
-        return next((m.result(view) for m, view in self._views(me) if _owns_result(m)), me.params)
+        return next((m.result(view) for m, view in self._views(me) if m.has_own_result), me.params)
 
     def metrics(self, me: Replica) -> dict[str, jax.Array]:
         figures: dict[str, jax.Array] = {}
@@ -70,6 +70,10 @@ class chain(Scheme):
     def links(self, size: int) -> np.ndarray:
         return np.concatenate([member.links(size) for member in self.members])
 
+    @property
+    def has_own_result(self) -> bool:
+        return any(member.has_own_result for member in self.members)
+
     def _views(self, me: Replica) -> Iterator[tuple[Scheme, Replica]]:
         for member, state in zip(self.members, me.state, strict=True):
             yield member, me.replace(state=state)
@@ -80,7 +84,3 @@ class chain(Scheme):
             me = getattr(member, phase)(me.replace(state=states[position]), workers)
             states[position] = me.state
         return me.replace(state=tuple(states))
-
-
-def _owns_result(scheme: Scheme) -> bool:
-    return type(scheme).result is not Scheme.result

@@ -1,12 +1,15 @@
 """Orbax checkpoints, in `checkpoints/<step>/workers_<first>-<last>/`.
 
-Each process saves its own workers as named leaves with a leading worker axis, and needs neither
-the others' disks nor their help to do so.
+Each part holds named leaves with a leading worker axis. A process saves its own workers, and needs
+neither the others' disks nor their help to do so.
 """
 
+import contextlib
+import logging
 import re
 import shutil
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +19,14 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding
 from orbax.checkpoint import v1 as ocp
 
-from jaxsgd.errors import RunError, UsageError, first_line
+from jaxsgd import trees
+from jaxsgd.errors import UsageError, first_line
 from jaxsgd.training.feed import place
 from jaxsgd.trees import Tree
 
 Arrays = dict[str, np.ndarray]
+
+_PART_BYTES = 2**27  # so that saving needs little memory beside the workers' own
 
 
 class Damaged(Exception):
@@ -34,87 +40,102 @@ class Checkpoints:
         self._slots = workers // sharding.mesh.size
         devices, local = list(sharding.mesh.devices), sharding.mesh.local_devices
         first = devices.index(local[0]) * self._slots
-        self._own = range(first, first + len(local) * self._slots)
+        self.own = range(first, first + len(local) * self._slots)
+
+    def contents(self) -> dict[int, set[int]]:
+        """For each step on this disk, the workers that it holds."""
+        steps = (int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+        return {step: held for step in steps if (held := set().union(*self._parts(step)))}
 
     def steps(self) -> list[int]:
-        """The steps for which this process can find all of its workers, newest first."""
-        steps = (int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
-        return sorted(s for s in steps if set(self._own) <= set().union(*self._parts(s)))[::-1]
+        """The steps that hold all of this process's workers."""
+        return [step for step, held in self.contents().items() if held.issuperset(self.own)]
 
-    def save(self, step: int, arrays: Arrays, progress: dict[str, Any]) -> None:
-        path = self.folder / str(step) / f"workers_{self._own[0]}-{self._own[-1]}"
-        facts: Any = {"progress": progress, "checksums": _checksums(arrays)}
-        shutil.rmtree(path, ignore_errors=True)  # damaged, or left by an attempt that was cut off
+    def save(self, step: int, stack: Tree, progress: dict[str, Any]) -> None:
+        leaves, home = _named(_raw(stack)), self.folder / str(step)
+        each = trees.nbytes(leaves) // (self._slots * self._sharding.mesh.size)
+        length = max(1, _PART_BYTES // each)
+        parts = [self.own[start : start + length] for start in range(0, len(self.own), length)]
+        home.mkdir(exist_ok=True)
+        self._clear(step)  # what is there is damaged, or from an attempt that was cut off
         try:
-            path.parent.mkdir(exist_ok=True)
-            with _alone():
-                ocp.save(path, unflatten_dict(arrays, sep="/"), custom_metadata=facts)
+            for rows in parts:
+                arrays = {name: _rows(leaf, rows) for name, leaf in leaves.items() if leaf.size}
+                facts: Any = {"progress": progress, "checksums": _checksums(arrays)}
+                with _orbax():
+                    path = home / f"workers_{rows[0]}-{rows[-1]}"
+                    ocp.save(path, unflatten_dict(arrays, sep="/"), custom_metadata=facts)
         except Exception as error:  # Orbax passes on whatever its storage layer raises
-            for partial in path.parent.glob(f"{path.name}*"):
-                shutil.rmtree(partial, ignore_errors=True)
-            full = "No space left" in str(error) or "quota" in str(error)
-            cause = "the disk is full" if full else first_line(error)
-            raise RunError(f"cannot save a checkpoint in {self.folder}: {cause}") from None
+            self._clear(step)
+            full = re.search("No space left on device|File too large|quota exceeded", str(error))
+            raise OSError(full[0] if full else first_line(error)) from None
 
     def remove_before(self, step: int) -> None:
         for path in self.folder.glob("*"):
             if path.name.isdecimal() and int(path.name) < step:
                 shutil.rmtree(path, ignore_errors=True)
 
-    def read(self, step: int) -> tuple[Arrays, dict[str, Any]]:
-        """This process's workers, and the progress that was saved with them."""
-        pieces, row = [], self._own.start
-        for rows, path in self._parts(step).items():
-            if row in rows and row in self._own:
-                arrays, progress = _read_part(path)
-                wanted = slice(row - rows.start, self._own.stop - rows.start)
-                pieces.append({name: array[wanted] for name, array in arrays.items()})
-                row = rows.stop
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces), progress
-
-    def to_devices(self, arrays: Arrays, like: Tree) -> Tree:
-        """The inverse of `to_host`."""
+    def read(self, step: int, like: Tree) -> tuple[Tree, dict[str, Any]]:
+        """A stack shaped as `like`, and the progress that was saved with it."""
         expected = _named(jax.eval_shape(_raw, like))
-        found = {name: (a.shape[1:], a.dtype) for name, a in arrays.items()}
-        if found != {name: (a.shape[1:], a.dtype) for name, a in expected.items() if a.size}:
+        arrays = {n: np.empty((len(self.own), *x.shape[1:]), x.dtype) for n, x in expected.items()}
+        missing = set(self.own)
+        for rows, path in self._parts(step).items():
+            if (wanted := np.array(sorted(missing.intersection(rows)))).size:
+                part, progress = _read_part(path)
+                self._check_fit(part, expected)
+                for name, array in part.items():
+                    arrays[name][wanted - self.own.start] = array[wanted - rows.start]
+                missing.difference_update(rows)
+
+        def on_device(device: int) -> list[np.ndarray]:
+            start = device * self._slots - self.own.start
+            return [array[start : start + self._slots] for array in arrays.values()]
+
+        def typed(leaf: jax.Array, old: Any) -> jax.Array:
+            return jax.random.wrap_key_data(leaf, dtype=old.dtype) if _is_key(old) else leaf
+
+        raw = jax.tree.structure(like).unflatten(place(on_device, self._sharding))
+        return jax.tree.map(typed, raw, like), progress
+
+    def _check_fit(self, part: Arrays, expected: dict[str, Any]) -> None:
+        found, wanted = (
+            {name: (x.shape[1:], x.dtype) for name, x in leaves.items() if x.size}
+            for leaves in (part, expected)
+        )
+        if found != wanted:
             raise UsageError(
                 f"the checkpoints in {self.folder} do not fit this model, optimizer and scheme; "
                 "install the package versions in config.json, or give another workdir"
             )
 
-        def on_device(device: int) -> list[np.ndarray]:
-            start = device * self._slots - self._own.start
-            return [
-                arrays[name][start : start + self._slots].copy()
-                if leaf.size
-                else np.empty((self._slots, *leaf.shape[1:]), leaf.dtype)
-                for name, leaf in expected.items()
-            ]
+    def _parts(self, step: int, suffix: str = "") -> dict[range, Path]:
+        paths = sorted((self.folder / str(step)).glob("*"))
+        matches = {path: re.fullmatch(rf"workers_(\d+)-(\d+){suffix}", path.name) for path in paths}
+        return {range(int(m[1]), int(m[2]) + 1): path for path, m in matches.items() if m}
 
-        raw = jax.tree.structure(like).unflatten(place(on_device, self._sharding))
-        return jax.tree.map(
-            lambda x, old: jax.random.wrap_key_data(x, dtype=old.dtype) if _is_key(old) else x,
-            raw,
-            like,
-        )
-
-    def _parts(self, step: int) -> dict[range, Path]:
-        matches = (
-            (re.fullmatch(r"workers_(\d+)-(\d+)", path.name), path)
-            for path in (self.folder / str(step)).glob("*")
-        )
-        parts = {range(int(m[1]), int(m[2]) + 1): path for m, path in matches if m}
-        return dict(sorted(parts.items(), key=lambda part: (part[0].start, -len(part[0]))))
+    def _clear(self, step: int) -> None:
+        for suffix in ("", r"\..*"):  # Orbax adds one until a part is whole
+            for rows, path in self._parts(step, suffix).items():
+                if set(rows).intersection(self.own):
+                    shutil.rmtree(path, ignore_errors=True)
 
 
-def to_host(stack: Tree) -> Arrays:
-    """The named leaves of this process's workers."""
+def local_values(stack: Tree) -> Iterator[np.ndarray]:
+    """The pieces of each leaf that this process holds."""
+    for leaf in jax.tree.leaves(_raw(stack)):
+        yield from (np.asarray(shard.data) for shard in leaf.addressable_shards if leaf.size)
 
-    def own_rows(leaf: jax.Array) -> np.ndarray:
-        shards = sorted(leaf.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-        return np.concatenate([shard.data for shard in shards])
 
-    return {name: own_rows(leaf) for name, leaf in _named(_raw(stack)).items() if leaf.size}
+def _rows(leaf: jax.Array, rows: range) -> np.ndarray:
+    shards = {shard.index[0].start or 0: shard.data for shard in leaf.addressable_shards}
+    return np.concatenate(
+        [
+            np.asarray(data)[max(rows.start - start, 0) : rows.stop - start]
+            for start, data in sorted(shards.items())
+            if rows.start - len(data) < start < rows.stop
+        ]
+    )
 
 
 def _named(stack: Tree) -> dict[str, Any]:
@@ -131,24 +152,31 @@ def _raw(stack: Tree) -> Tree:
 
 
 def _checksums(arrays: Arrays) -> dict[str, int]:
-    return {name: zlib.crc32(np.ascontiguousarray(a).view(np.uint8)) for name, a in arrays.items()}  # type: ignore[arg-type]
+    return {n: zlib.crc32(np.ascontiguousarray(a).view(np.uint8).data) for n, a in arrays.items()}
 
 
 def _read_part(path: Path) -> tuple[Arrays, dict[str, Any]]:
-    try:
-        with _alone():
-            facts: Any = ocp.metadata(path).custom_metadata
-            arrays = flatten_dict(ocp.load(path), sep="/")
+    # Orbax raises many kinds of error, depending on which file is hurt.
+    with contextlib.suppress(Exception), _orbax():
+        facts: Any = ocp.metadata(path).custom_metadata
+        arrays = flatten_dict(ocp.load(path), sep="/")
         if _checksums(arrays) == facts["checksums"]:
             return arrays, facts["progress"]
-    except Exception:  # Orbax raises many kinds, depending on which file is hurt
-        pass
-    raise Damaged(f"the checkpoint {path} is damaged")
+    raise Damaged(str(path))
 
 
-def _alone() -> ocp.Context:
+@contextlib.contextmanager
+def _orbax() -> Iterator[None]:
+    """Orbax for this process alone, and silent: the caller reports what goes wrong."""
     context = ocp.Context()
+    context.array.saving.use_compression = False  # floats hardly shrink
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
     context.multiprocessing.barrier_sync_key_prefix = f"process{jax.process_index()}"
-    return context
+    logger = logging.getLogger("absl")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with context:
+            yield
+    finally:
+        logger.disabled = was_disabled

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from jaxsgd.hosts import messages
 from jaxsgd.runs import Row
 from jaxsgd.training.plan import Plan
 from jaxsgd.units import format_bytes, format_count, format_duration
@@ -25,6 +26,8 @@ class Console:
 
     def say(self, line: str) -> None:
         self._spoke = time.monotonic()
+        if messages.index() != 0:
+            return
         if self._bar is None:
             print(line, flush=True)
         else:
@@ -34,20 +37,21 @@ class Console:
         plan, data, written = self._plan, self._plan.dataset, self._plan.written
         shape = "x".join(map(str, data.train.inputs.shape[1:]))
         kind = plan.sharding.mesh.devices[0].device_kind
+        hosts = f", in {messages.count()} processes" if messages.count() > 1 else ""
         self.say(
-            f"Devices  {plan.devices} x {kind}\n"
+            f"Devices  {plan.devices} x {kind}{hosts}\n"
             f"Workers  {plan.settings.workers}, with batches of {plan.settings.batch_size}, "
             f"on {written['scheme']}\n"
             f"Data     {written['dataset']}: {data.train.size:,} training and {data.test.size:,} "
             f"test examples of {shape}, in {len(data.classes)} classes\n"
             f"Model    {written['model']}, {parameters:,} parameters\n"
             f"Plan     {format_count(plan.steps, 'step')} "
-            f"({plan.steps / plan.steps_per_epoch:,.1f} epochs), in {self._workdir}"
+            f"({plan.steps / plan.steps_per_epoch:,.1f} epochs), in {self._workdir}\nCompiling"
         )
 
     def start(self, step: int) -> None:
         self._started, self._first_step = time.monotonic(), step
-        if sys.stdout.isatty() or "ipykernel" in sys.modules:
+        if messages.index() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules):
             layout = "{percentage:3.0f}% {bar} step {n:,}/{total:,}, {remaining} left"
             self._bar = tqdm(
                 initial=step,

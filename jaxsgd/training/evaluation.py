@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxsgd import trees
 from jaxsgd.data.dataset import Split
 from jaxsgd.placement import spread
 from jaxsgd.traffic import bytes_sent, payload_bytes
@@ -39,6 +40,13 @@ class Evaluator:
             "bytes_sent": bytes_sent(traffic),
             "payload_bytes": payload_bytes(traffic),
         }
+
+    def bytes_sent(self, stack: Worker) -> float:
+        """What one evaluation's averages cost, in the units of `jaxsgd.bytes_sent`."""
+        size = self._plan.settings.workers
+        models = 1 + self._plan.stepper.scheme.has_own_result
+        averaged = (models * trees.nbytes(stack.params) + trees.nbytes(stack.stats)) // size
+        return averaged * 2 * (size - 1) / size
 
     def _measure_on_devices(self, stack: Worker, test: tuple[Split, jax.Array]) -> Any:
         plan = self._plan
@@ -84,8 +92,7 @@ def _total(values: np.ndarray) -> float:
 def _place_test(plan: Plan) -> tuple[Split, jax.Array]:
     """Equal batches on each device, and a mask of the examples that are not padding."""
     test = plan.dataset.test
-    values = jax.eval_shape(plan.network.prepare, test.inputs[:1]).size
-    largest = max(plan.settings.batch_size, _BATCH_VALUES // values)
+    largest = max(plan.settings.batch_size, _BATCH_VALUES // plan.network.input_values)
     batches = math.ceil(test.size / plan.devices / largest)
     batch_size = math.ceil(test.size / plan.devices / batches)
     rows = np.arange(plan.devices * batches * batch_size).reshape(plan.devices, 1, batches, -1)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxsgd import trees
 from jaxsgd.data.dataset import Split
 from jaxsgd.training.plan import Plan
 from jaxsgd.trees import Tree
@@ -20,9 +21,13 @@ class Feed(NamedTuple):
     size: jax.Array
 
 
+def feed_bytes(plan: Plan) -> int:
+    """What each device will hold."""
+    return max(len(rows) for rows, _ in _layouts(plan)) * trees.nbytes(plan.dataset.train.take(0))
+
+
 def place_feed(plan: Plan) -> Feed:
-    owners = np.split(np.arange(len(plan.shares)), plan.devices)
-    layouts = [_lay_out(plan.shares, clients) for clients in owners]
+    layouts = _layouts(plan)
     longest = max(len(rows) for rows, _ in layouts)
     size = np.array([len(share) for share in plan.shares], np.int32)
 
@@ -31,6 +36,11 @@ def place_feed(plan: Plan) -> Feed:
         return Feed(plan.dataset.train.take(np.resize(rows, longest)), start, size)  # type: ignore[arg-type]
 
     return place(on_device, plan.sharding)
+
+
+def _layouts(plan: Plan) -> list[tuple[np.ndarray, np.ndarray]]:
+    owners = np.split(np.arange(len(plan.shares)), plan.devices)
+    return [_lay_out(plan.shares, clients) for clients in owners]
 
 
 def _lay_out(shares: list[np.ndarray], clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

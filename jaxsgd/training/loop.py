@@ -1,37 +1,37 @@
 """A run from start to end. The host only evaluates, logs and saves."""
 
-import contextlib
-import dataclasses
 import math
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import filelock
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxsgd import runs, trees
+from jaxsgd import trees
 from jaxsgd.config import Settings
 from jaxsgd.data.cache import cache_folder
-from jaxsgd.errors import Diverged, RunError, UsageError
-from jaxsgd.runs import Row, RunFolder
-from jaxsgd.training.checkpoints import Checkpoints, Damaged, to_host
+from jaxsgd.errors import Diverged, RunError, first_line
+from jaxsgd.hosts.meetings import Meetings
+from jaxsgd.runs import Row
+from jaxsgd.training.checkpoints import local_values
 from jaxsgd.training.console import Console
-from jaxsgd.training.curves import draw_curves, tensorboard
 from jaxsgd.training.evaluation import Evaluator
-from jaxsgd.training.feed import place_feed
+from jaxsgd.training.feed import feed_bytes, place_feed
+from jaxsgd.training.logbook import Logbook
+from jaxsgd.training.memory import check_fits
 from jaxsgd.training.network import TrainedModel
 from jaxsgd.training.plan import Plan, make_plan
 from jaxsgd.training.signals import deferred_signals, stop_for
 from jaxsgd.training.step import Program, Worker
+from jaxsgd.training.store import Progress, Store, Workdir
 
 # Steps for one call. Each call maps its scratch memory afresh, and Ctrl-C waits for it to end.
 _DISPATCH_SECONDS = 2.0
 _SAVE_SECONDS = 60
+
+Advance = Callable[[Worker, int], Worker]
 
 
 class Trained(NamedTuple):
@@ -39,9 +39,7 @@ class Trained(NamedTuple):
     metrics: list[Row]
 
 
-def train(
-    config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str] | None = None
-) -> Trained:
+def train(config: ConfigDict | Mapping[str, Any], workdir: Workdir = None) -> Trained:
     """Trains, or resumes or reports the run that `workdir` holds.
 
     Args:
@@ -54,144 +52,111 @@ def train(
     return Run(make_plan(Settings.from_config(config)), workdir).finish()
 
 
-@dataclasses.dataclass
-class Progress:
-    """What the host carries from step to step. It is saved with each checkpoint."""
-
-    step: int = 0
-    rows: list[Row] = dataclasses.field(default_factory=list)
-    elapsed: float = 0.0
-    training_seconds: float = 0.0  # since the last row
-
-
 class Run:
-    def __init__(self, plan: Plan, workdir: str | os.PathLike[str] | None, name: str = "run"):
-        data = plan.dataset
-        facts = {key: getattr(data, key) for key in ("fingerprint", "classes", "mean", "deviation")}
-        devices = [device.device_kind for device in plan.sharding.mesh.devices]
+    def __init__(self, plan: Plan, workdir: Workdir, name: str = "run") -> None:
         self.plan, self.program = plan, Program(plan)
-        self.record = runs.describe(plan.written, plan.steps, facts, devices)
-        self.folder = RunFolder(workdir or Path("runs", f"{name}-{runs.short_hash(self.record)}"))
-        self.checkpoints = Checkpoints(
-            self.folder.path / "checkpoints", plan.sharding, plan.settings.workers
-        )
-        self.console = Console(plan, self.folder.path)
+        self.store = Store(plan, workdir, name)
+        self.console = Console(plan, self.store.folder.path)
+        self.logbook = Logbook(plan, self.store.folder)
         self.progress = Progress()
-        self._saved_step = 0
         self._clock = time.monotonic()
         self._next_save = self._clock + _SAVE_SECONDS
 
     def finish(self) -> Trained:
-        self.folder.check(self.record)
+        folder = self.store.folder
         try:
-            if self._is_finished():
-                self.console.say(f"The run in {self.folder.path} is already finished.")
+            self.store.check()
+            if rows := self.store.finished_rows():
+                self.console.say(f"The run in {folder.path} is already finished.")
             else:
-                self._train()
+                rows = self._train()
         except OSError as error:
-            raise RunError(f"cannot write in {self.folder.path}: {error.strerror}") from None
+            cause = error.strerror or error
+            raise RunError(f"cannot write in {folder.path}: {cause}. {self._advice()}") from None
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "Gloo" not in str(error) and "UNAVAILABLE" not in str(error):
+                raise
+            cause = first_line(error).rpartition("] ")[2]
+            raise RunError(f"lost a host ({cause}). {self._advice()}") from None
         finally:
             self.console.close()
-        rows = self.folder.rows()
         self.console.conclude(rows)
-        variables = self.folder.variables()
-        return Trained(TrainedModel(self.plan.network, variables, self.plan.dataset.classes), rows)
+        return Trained(
+            TrainedModel(self.plan.network, folder.variables(), self.plan.dataset.classes), rows
+        )
 
-    def _is_finished(self) -> bool:
-        """Whether the last row is written, and the last checkpoint too unless all were deleted."""
-        if [row["step"] for row in self.folder.rows()[-1:]] != [self.plan.steps]:
-            return False
-        return not self.checkpoints.folder.exists() or self.plan.steps in self.checkpoints.steps()
-
-    def _train(self) -> None:
+    def _train(self) -> list[Row]:
         _keep_compilations()
-        seed, feed = np.uint32(self.plan.settings.seed), place_feed(self.plan)
+        seed = np.uint32(self.plan.settings.seed)
         like = self.program.first.eval_shape(seed)
-        # Tracing finds a model that does not fit the data, before anything is written.
-        lowered = self.program.advance.lower(like, feed, np.int32(0))
-        self.console.introduce(trees.size(like.params) // self.plan.settings.workers)
-        with self._claim():
-            stack = self._resume(like) or self.program.first(seed)
-            self.folder.write_rows(self.progress.rows)
-            self.console.say("Compiling")
-            eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-            compiled = self.program.advance if eager else lowered.compile()
-            evaluate = Evaluator(self.plan)
-            with tensorboard(self.folder.path / "tensorboard", self.progress.rows) as log:
-                self._loop(stack, lambda s, n: compiled(s, feed, np.int32(n)), evaluate, log)
+        advance, evaluate = self._compile(like), Evaluator(self.plan)
+        with self.store.claim():
+            resumed = self.store.resume(like, self.console.say)
+            stack, self.progress = resumed or (self.program.first(seed), self.progress)
+            del resumed
+            self.logbook.start(self.progress.rows)
+            self.console.start(self.progress.step)
+            if self.progress.step == self.plan.steps:  # only the other files were missing
+                self.store.folder.write_variables(evaluate(stack)[0])
+                self.logbook.draw(self.progress.rows)
+            self._loop(stack, advance, evaluate)
+        return self.progress.rows
 
-    @contextlib.contextmanager
-    def _claim(self) -> Iterator[None]:
-        self.folder.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.folder.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UsageError(
-                f"another run is using the workdir {self.folder.path}; "
-                "wait for it, or give another workdir"
-            ) from None
-        with lock:
-            self.folder.check(self.record)  # again, now that nobody else can write
-            self.folder.create(self.record)
-            self.checkpoints.folder.mkdir(exist_ok=True)
-            yield
+    def _compile(self, like: Worker) -> Advance:
+        """Everything that can still be refused is refused here, before anything is written."""
+        plan, advance = self.plan, self.program.advance
+        held = {"state": trees.nbytes(like) / plan.devices, "data": feed_bytes(plan)}
+        batches = 4 * plan.network.input_values * plan.samples_per_step
+        check_fits(plan, **held, scratch=(trees.nbytes(like.params) + batches) / plan.devices)
+        feed = place_feed(plan)
+        lowered = advance.lower(like, feed, np.int32(0))
+        self.console.introduce(trees.size(like.params) // plan.settings.workers)
+        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            advance = lowered.compile()
+            check_fits(plan, **held, scratch=advance.memory_analysis().temp_size_in_bytes)
+        return lambda stack, steps: advance(stack, feed, np.int32(steps))
 
-    def _resume(self, like: Worker) -> Worker | None:
-        steps = self.checkpoints.steps()
-        for step in steps:
-            try:
-                arrays, progress = self.checkpoints.read(step)
-            except Damaged as damage:
-                self.console.say(f"Skipping a checkpoint: {damage}")
-                continue
-            self.progress, self._saved_step = Progress(**progress), step
-            self.console.say(f"Resuming after step {step:,}")
-            return self.checkpoints.to_devices(arrays, like)
-        if steps:
-            raise RunError(
-                f"every checkpoint in {self.checkpoints.folder} is damaged; "
-                "restore that folder, or delete it to train from the start"
-            )
-        return None
-
-    def _loop(
-        self,
-        stack: Worker,
-        advance: Callable[[Worker, int], Worker],
-        evaluate: Evaluator,
-        log: Callable[[Row], None],
-    ) -> None:
-        plan, progress, stride = self.plan, self.progress, 1
-        checkpoint_every = plan.settings.checkpoint_every
-        self.console.start(progress.step)
+    def _loop(self, stack: Worker, advance: Advance, evaluate: Evaluator) -> None:
+        plan, progress, stride, signal = self.plan, self.progress, 1, None
+        save_every = plan.settings.checkpoint_every
+        meetings = Meetings(progress.step)
         with deferred_signals() as signals:
-            while progress.step < plan.steps:
-                next_row = _next_multiple(progress.step, plan.eval_every, plan.steps)
-                next_save = _next_multiple(
-                    progress.step, checkpoint_every or plan.steps, plan.steps
+            while progress.step < plan.steps and not signal:
+                if signals or (not save_every and time.monotonic() > self._next_save):
+                    meetings.call(signals[0] if signals else 0)
+                next_row, next_save = (
+                    min(progress.step + every - progress.step % every, plan.steps)
+                    for every in (plan.eval_every, save_every or plan.steps)
                 )
-                steps = min(stride, next_row - progress.step, next_save - progress.step)
-                started = time.perf_counter()
-                stack = jax.block_until_ready(advance(stack, steps))
-                seconds = time.perf_counter() - started
-                stride = math.ceil(_DISPATCH_SECONDS * steps / seconds)
-                progress.step += steps
-                progress.training_seconds += seconds
-                self.console.progress(progress.step)
+                end = meetings.allow(min(progress.step + stride, next_row, next_save))
+                if steps := end - progress.step:
+                    stack, seconds = self._advance(stack, advance, steps)
+                    # Growing slowly, since the first steps may be a scheme's silent ones.
+                    stride = min(8 * stride, math.ceil(_DISPATCH_SECONDS * steps / seconds))
+                if end == next_row:
+                    stack = self._add_row(stack, evaluate)
+                signal = meetings.attend(end)
+                if signal is not None or end == plan.steps:
+                    self.logbook.draw(progress.rows)
+                if (signal is not None or end == next_save) and end > self.store.saved_step:
+                    self._save(stack)
+            meetings.close()
+        if signal and progress.step < plan.steps:
+            self.console.say(f"Stopped after step {progress.step:,}; the same command resumes")
+            raise stop_for(signal)
 
-                if (failures := to_host(stack.tally)["diverged_at"]).any():
-                    raise self._diverged(failures[failures > 0].min())
-                if progress.step == next_row:
-                    stack = self._add_row(stack, evaluate, log)
-                overdue = not checkpoint_every and time.monotonic() > self._next_save
-                stopping = list(signals)
-                if progress.step == next_save or overdue or stopping:
-                    self._save(stack, draw=bool(overdue or stopping or progress.step == plan.steps))
-                if stopping:
-                    self.console.say(f"Saved step {progress.step:,}; the same command resumes")
-                    raise stop_for(stopping[0])
+    def _advance(self, stack: Worker, advance: Advance, steps: int) -> tuple[Worker, float]:
+        started = time.perf_counter()
+        stack = jax.block_until_ready(advance(stack, steps))
+        seconds = time.perf_counter() - started
+        self.progress.step += steps
+        self.progress.training_seconds += seconds
+        self.console.progress(self.progress.step)
+        if (failures := np.concatenate(list(local_values(stack.tally.diverged_at)))).any():
+            raise self._diverged(failures[failures > 0].min())
+        return stack, seconds
 
-    def _add_row(self, stack: Worker, evaluate: Evaluator, log: Callable[[Row], None]) -> Worker:
+    def _add_row(self, stack: Worker, evaluate: Evaluator) -> Worker:
         progress = self.progress
         variables, figures = evaluate(stack)
         if not all(math.isfinite(value or 0) for value in figures.values()):
@@ -201,29 +166,22 @@ class Run:
             "step": progress.step,
             "epoch": progress.step / self.plan.steps_per_epoch,
             **figures,
+            "evaluation_bytes": (len(progress.rows) + 1) * evaluate.bytes_sent(stack),
             "samples_per_second": steps * self.plan.samples_per_step / progress.training_seconds,
             "elapsed": self._elapsed(),
         }
         progress.rows.append(row)
         progress.training_seconds = 0.0
-        self.folder.write_variables(variables)
-        self.folder.add_row(row)
-        log(row)
+        self.logbook.add(row, variables)
         self.console.row(row)
         return self.program.clear_tally(stack)
 
-    def _save(self, stack: Worker, draw: bool) -> None:
-        started, progress, arrays = time.monotonic(), self.progress, to_host(stack)
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise self._diverged(progress.step)
-        if draw and progress.rows:
-            written = self.plan.written
-            title = "{model} on {dataset}: {workers} workers, {scheme}".format(**written)
-            draw_curves(progress.rows, title, self.folder.path / "curves.png")
+    def _save(self, stack: Worker) -> None:
+        started = time.monotonic()
+        if not _is_sound(stack):
+            raise self._diverged(self.progress.step)
         self._elapsed()
-        self.checkpoints.save(progress.step, arrays, dataclasses.asdict(progress))
-        self.checkpoints.remove_before(self._saved_step)  # two stay, in case one is damaged
-        self._saved_step = progress.step
+        self.store.save(stack, self.progress)
         # A large state is saved less often, so that saving stays a small share of the run.
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, 50 * (time.monotonic() - started))
 
@@ -233,16 +191,28 @@ class Run:
         return self.progress.elapsed
 
     def _diverged(self, step: int) -> Diverged:
-        kept = f" The checkpoint of step {self._saved_step:,} is kept." if self._saved_step else ""
+        saved = self.store.saved_step
         return Diverged(
             f"training diverged at step {step:,}: the loss or the model is no longer finite. "
             f"Lower learning_rate (now {self.plan.settings.learning_rate:g}), or add a warm-up "
-            f'with schedule="cosine(warmup=0.05)".{kept}'
+            'with schedule="cosine(warmup=0.05)".'
+            + (f" The checkpoint of step {saved:,} is kept." if saved else "")
         )
 
+    def _advice(self) -> str:
+        saved = self.store.saved_step
+        again = f"resumes after step {saved:,}" if saved else "tries again"
+        return f"Once that is cured, the same command {again}."
 
-def _next_multiple(step: int, every: int, last: int) -> int:
-    return min(step + every - step % every, last)
+
+def _is_sound(stack: Worker) -> bool:
+    """Whether the model is finite and nothing is NaN. An optimizer may hold infinity by design."""
+
+    def extremes(tree: Any) -> np.ndarray:
+        return np.array([(piece.min(), piece.max()) for piece in local_values(tree)], float)
+
+    model = extremes((stack.params, stack.stats))
+    return bool(np.isfinite(model).all() and not np.isnan(extremes(stack.state)).any())
 
 
 def _keep_compilations() -> None:

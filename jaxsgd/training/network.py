@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 import inspect
+import math
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsgd.data.npz import channels_last
 from jaxsgd.errors import UsageError
+from jaxsgd.models.base import Classifier
 from jaxsgd.trees import Tree
 from jaxsgd.tuning.rewrite import tuned
 
@@ -22,9 +23,23 @@ class Network:
     """Maps raw examples to the model's outputs."""
 
     module: nn.Module
+    shape: tuple[int, ...]
     mean: list[float]
     deviation: list[float]
-    image_size: int | None = None
+    image_size: int | None
+
+    @classmethod
+    def for_data(
+        cls, module: nn.Module, facts: dict[str, Any], image_size: int | None
+    ) -> "Network":
+        if isinstance(module, Classifier):
+            module = module.clone(classes=len(facts["classes"]))
+        return cls(module, tuple(facts["shape"]), facts["mean"], facts["deviation"], image_size)
+
+    @property
+    def input_values(self) -> int:
+        """The size of one prepared example."""
+        return self.image_size**2 * self.shape[-1] if self.image_size else math.prod(self.shape)
 
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
         """The parameters, and the statistics: all other collections, such as BatchNorm's."""
@@ -90,7 +105,14 @@ class TrainedModel:
 
     def __call__(self, inputs: ArrayLike) -> jax.Array:
         stats = {name: tree for name, tree in self.variables.items() if name != "params"}
-        return self._infer(self.params, stats, jnp.asarray(channels_last(np.asarray(inputs))))
+        batch, shape = channels_last(np.asarray(inputs)), self.network.shape
+        compared = slice(-1, None) if self.network.image_size else slice(None)
+        if batch.ndim != 1 + len(shape) or batch.shape[1:][compared] != shape[compared]:
+            raise UsageError(
+                f"the model takes a batch of shape (n, {', '.join(map(str, shape))}), not "
+                f"{np.shape(inputs)}; for one example, pass example[None]"
+            )
+        return self._infer(self.params, stats, batch)
 
     def predict(self, inputs: ArrayLike) -> np.ndarray:
         """The most likely label of each example."""

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
+from jaxsgd import runs
 from jaxsgd.config import Settings
 from jaxsgd.data.dataset import Dataset
 from jaxsgd.data.partitions import Partition
@@ -23,7 +24,6 @@ from jaxsgd.data.sources import read_dataset
 from jaxsgd.distribute import Stepper
 from jaxsgd.errors import UsageError, check_kind, first_line
 from jaxsgd.expressions import choose, choose_factory
-from jaxsgd.models.base import Classifier
 from jaxsgd.placement import worker_sharding
 from jaxsgd.training.network import Network
 from jaxsgd.training.optimizers import scheduled
@@ -71,8 +71,13 @@ class Plan:
     def devices(self) -> int:
         return self.sharding.mesh.size
 
+    def record(self) -> runs.Row:
+        devices = [device.device_kind for device in self.sharding.mesh.devices]
+        return runs.describe(self.written, self.steps, self.dataset.facts(), devices)
+
 
 def make_plan(settings: Settings) -> Plan:
+    sharding = worker_sharding(settings.workers, settings.devices, AXIS)  # before JAX starts
     written = {
         key.name: _plain(getattr(settings, key.name)) for key in dataclasses.fields(settings)
     }
@@ -92,7 +97,6 @@ def make_plan(settings: Settings) -> Plan:
     with _blame(settings, "model"):
         module, written["model"] = choose(settings.model)
         check_kind("it", module, nn.Module, "resnet20()")
-    sharding = worker_sharding(settings.workers, settings.devices, AXIS)
 
     dataset = read_dataset(written["dataset"] or "", written["data_dir"], settings.image_size)
     shares = _deal(partition, dataset, settings)
@@ -162,6 +166,4 @@ def _network(module: nn.Module, dataset: Dataset, settings: Settings) -> Network
     for key in ("augment", "image_size"):
         if getattr(settings, key) and sample.ndim != 4:
             raise UsageError(f"{key} needs images, but examples have shape {sample.shape[1:]}")
-    if isinstance(module, Classifier):
-        module = module.clone(classes=len(dataset.classes))
-    return Network(module, dataset.mean, dataset.deviation, settings.image_size)
+    return Network.for_data(module, dataset.facts(), settings.image_size)

@@ -17,7 +17,7 @@ def deferred_signals() -> Iterator[list[int]]:
 
     def hold(number: int, frame: Any) -> None:
         if received:
-            raise stop_for(number)
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         received.append(number)
 
     previous = {number: signal.signal(number, hold) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -28,6 +28,10 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after all processes have saved."""
+
+
 def stop_for(number: int) -> BaseException:
     """The exception that ends a program as this signal would have."""
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    return Interrupted() if number == signal.SIGINT else SystemExit(128 + number)

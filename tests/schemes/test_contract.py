@@ -11,7 +11,7 @@ from jaxsgd import expressions
 from tests.support import reference
 from tests.support.collectives import bytes_on_the_network, executions
 from tests.support.running import WAYS, Problem, assert_close, flat, history, stack, step_function
-from tests.support.table import SCHEMES, build
+from tests.support.table import SCHEMES, build, tolerance
 
 STEPS = 7
 every_scheme = pytest.mark.parametrize("text", SCHEMES)
@@ -37,10 +37,8 @@ def test_it_agrees_with_a_numpy_loop(text, workers, float64):
 @every_scheme
 def test_it_gives_one_result_in_every_way_of_running(text):
     runs = [history(build(text, 6), Problem(6), STEPS, way=way)[1][-1] for way in WAYS]
-    # A device's sum is rounded to 16 bits before it travels.
-    tolerance = 2e-2 if "bfloat16" in text else 2e-3 if "float16" in text else 2e-5
     for params, state in runs[1:]:
-        assert_close(params, runs[0][0], tolerance)
+        assert_close(params, runs[0][0], tolerance(text, 2e-5))
         assert jaxsgd.bytes_sent(state) == jaxsgd.bytes_sent(runs[0][1])
         assert jaxsgd.payload_bytes(state) == jaxsgd.payload_bytes(runs[0][1])
 

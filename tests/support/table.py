@@ -65,3 +65,8 @@ def build(text, workers=4):
     """The scheme, with the arguments that depend on the number of workers filled in."""
     text = text.replace("PERIODS", str(periods(workers))).replace("GROUPS", str(min(2, workers)))
     return choose(text).value
+
+
+def tolerance(text, otherwise):
+    """Between layouts. With 16-bit messages, a device's sum is rounded before it travels."""
+    return 2e-2 if "bfloat16" in text else 2e-3 if "float16" in text else otherwise

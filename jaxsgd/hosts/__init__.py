@@ -1,0 +1,1 @@
+"""Several processes in one run, on `jax.distributed`."""

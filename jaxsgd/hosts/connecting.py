@@ -1,0 +1,107 @@
+"""Joining the other hosts."""
+
+import functools
+import ipaddress
+import socket
+
+import jax
+
+# JAX has no public way to tell Gloo where to listen.
+from jax._src import distributed, xla_bridge
+from jaxlib import _jax
+
+from jaxsgd.errors import UsageError, check_whole, first_line
+from jaxsgd.hosts import messages
+
+_SILENT_SECONDS = 90  # without a heartbeat, after which a host counts as lost
+
+
+def connect(
+    coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
+) -> None:
+    """Makes this process one of several that train together. Call it before JAX does anything.
+
+    The transport has no authentication and no encryption: use a network that you trust.
+
+    Args:
+      coordinator: "HOST:PORT" of process 0, which listens only there. Leave out all three
+        arguments where JAX detects the cluster: SLURM, Open MPI and TPU pods.
+      processes: their number.
+      process_id: this one's, from 0.
+    """
+    if (coordinator, processes, process_id) != (None, None, None):
+        _check_arguments(coordinator, processes, process_id)
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            coordinator_bind_address=coordinator,
+            heartbeat_timeout_seconds=_SILENT_SECONDS,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"cannot join the other processes ({first_line(error)}); outside SLURM, Open MPI and "
+            "TPU pods, give --coordinator=HOST:PORT --processes=P --process_id=I"
+        ) from None
+    messages.watch_for_failures()
+    _listen_on(_own_address(str(distributed.global_state.coordinator_address)))
+
+
+def _check_arguments(coordinator: str | None, processes: int | None, own: int | None) -> None:
+    if coordinator is None or processes is None or own is None:
+        raise UsageError("give all of --coordinator=HOST:PORT, --processes=P and --process_id=I")
+    check_whole("processes", processes)
+    check_whole("process_id", own, least=0, most=processes - 1)
+    family, address = _resolve(coordinator)
+    by_name = not coordinator.startswith((address[0], "[", "localhost:"))
+    if by_name and ipaddress.ip_address(address[0]).is_loopback:
+        raise UsageError(
+            f"coordinator={coordinator!r} is {address[0]} here, which other hosts cannot reach; "
+            "give process 0's IP address (or 127.0.0.1, if all processes are on this machine)"
+        )
+    if own == 0:
+        try:
+            socket.create_server(address, family=family).close()
+        except OSError as error:
+            raise UsageError(
+                f"process 0 cannot listen on {coordinator} ({first_line(error)}); "
+                "give an address of its own machine, and a free port"
+            ) from None
+
+
+def _resolve(coordinator: str) -> tuple[socket.AddressFamily, tuple]:
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise UsageError(
+            f"coordinator must be HOST:PORT, such as 10.0.0.1:8476, not {coordinator!r}"
+        )
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UsageError(f"cannot resolve {host!r}; give --coordinator an IP address") from None
+    family, *_, address = min(found)  # IPv4, if there is a choice
+    return family, address
+
+
+def _own_address(coordinator: str) -> str:
+    """This host's address on the way to the coordinator."""
+    family, address = _resolve(coordinator)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # this picks a route, and sends nothing
+        own = probe.getsockname()[0]
+    addresses = messages.share(own)
+    if len({ipaddress.ip_address(other).is_loopback for other in addresses}) > 1:
+        raise UsageError(
+            f"{coordinator} is a loopback address on some hosts only; "
+            "give --coordinator with process 0's IP address"
+        )
+    return str(own)
+
+
+def _listen_on(address: str) -> None:
+    """Left alone, Gloo listens wherever the machine's name leads: often to loopback, or nowhere."""
+    collectives = _jax.make_gloo_tcp_collectives(messages.client(), hostname=address)
+    factory = functools.partial(xla_bridge.make_cpu_client, collectives=collectives)
+    xla_bridge.register_backend_factory("cpu", factory, fail_quietly=False)

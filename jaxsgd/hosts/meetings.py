@@ -1,0 +1,70 @@
+"""Pausing all processes after the same step, although they do not talk between steps."""
+
+import collections
+import contextlib
+import itertools
+import threading
+from concurrent.futures import Future
+
+import jax
+
+from jaxsgd.hosts import messages
+
+
+class Meetings:
+    """Any process can call a meeting. It takes place at the furthest step that any has begun.
+
+    A thread answers the call, since the main one may be in a collective that waits for the caller.
+    """
+
+    def __init__(self, step: int) -> None:
+        self._begun, self._held = step, 0
+        self._lock = threading.Lock()
+        self._called: collections.deque[Future[tuple[int, int]]] = collections.deque()
+        self._topic = messages.fresh_topic()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        if messages.count() > 1:
+            self._listener.start()
+
+    def call(self, reason: int) -> None:
+        if not self._called:
+            if messages.count() == 1:
+                self._answer(0, reason)
+            else:
+                messages.post(f"{self._topic}/call/{self._held}", reason)
+
+    def allow(self, step: int) -> int:
+        """How far this process may go now, if it would like to go to `step`."""
+        with self._lock:
+            if not self._called:
+                self._begun = step
+                return step
+        return min(step, self._called[0].result()[0])
+
+    def attend(self, step: int) -> int | None:
+        """The reason for the meeting, if one takes place after `step`."""
+        if not self._called or self._called[0].result()[0] != step:
+            return None
+        self._held += 1
+        return self._called.popleft().result()[1]
+
+    def close(self) -> None:
+        """Call this once all processes have left their loops."""
+        if messages.count() > 1:
+            for number in (self._held, self._held + 1):
+                messages.post(f"{self._topic}/call/{number}", None)
+            self._listener.join()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # a lost host is reported elsewhere
+            for number in itertools.count():
+                if (reason := messages.wait_for(f"{self._topic}/call/{number}")) is None:
+                    return
+                self._answer(number, reason)
+
+    def _answer(self, number: int, reason: int) -> None:
+        meeting: Future[tuple[int, int]] = Future()
+        with self._lock:
+            self._called.append(meeting)
+            begun = self._begun
+        meeting.set_result((max(messages.share(begun, f"{self._topic}/step/{number}")), reason))

@@ -1,0 +1,34 @@
+"""Refusing a run that cannot fit, before it starts."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from jaxsgd.errors import UsageError
+from jaxsgd.training.plan import Plan
+from jaxsgd.units import format_bytes
+
+
+def check_fits(plan: Plan, **needs: float) -> None:
+    """`needs` gives the bytes on each device, by what they are for."""
+    devices = plan.sharding.mesh.local_devices
+    if limit := (devices[0].memory_stats() or {}).get("bytes_limit"):
+        place, sharing = "each device", 1
+    else:
+        place, sharing, limit = "this machine", len(devices), _host_limit()
+    if (total := sharing * sum(needs.values())) > limit:
+        parts = ", ".join(f"{format_bytes(sharing * size)} of {use}" for use, size in needs.items())
+        raise UsageError(
+            f"this run needs about {format_bytes(total)} ({parts}), and {place} has "
+            f"{format_bytes(limit)}; lower workers, batch_size or image_size, "
+            "choose a smaller model, or use more devices"
+        )
+
+
+def _host_limit() -> int:
+    """What is free or this process's already, within its container's limit if it has one."""
+    limit = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    with contextlib.suppress(OSError, ValueError):
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(limit)

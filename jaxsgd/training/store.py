@@ -1,0 +1,121 @@
+"""What a run keeps on disk, agreed between its processes: claiming, saving and resuming."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from jaxsgd import runs
+from jaxsgd.errors import RunError, UsageError
+from jaxsgd.hosts import messages
+from jaxsgd.runs import Row, RunFolder
+from jaxsgd.training.checkpoints import Checkpoints, Damaged
+from jaxsgd.training.plan import Plan
+from jaxsgd.training.step import Worker
+
+Workdir = str | os.PathLike[str] | None
+
+
+@dataclasses.dataclass
+class Progress:
+    """What the host carries from step to step. It is saved with each checkpoint."""
+
+    step: int = 0
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    elapsed: float = 0.0
+    training_seconds: float = 0.0  # since the last row
+
+
+class Store:
+    """Processes may share a disk, or each have their own.
+
+    Attributes:
+      saved_step: the newest step that all processes are known to hold, or 0.
+    """
+
+    def __init__(self, plan: Plan, workdir: Workdir, name: str) -> None:
+        self._steps, self._record = plan.steps, plan.record()
+        self.folder = RunFolder(workdir or Path("runs", f"{name}-{runs.short_hash(self._record)}"))
+        self._checkpoints = Checkpoints(
+            self.folder.path / "checkpoints", plan.sharding, plan.settings.workers
+        )
+        self.saved_step = 0
+
+    def check(self) -> None:
+        """Refuses hosts that disagree, and a folder that is another run's or is in use."""
+        first, *others = messages.share(self._record)
+        for process, record in enumerate(others, start=1):
+            if changes := runs.differences(first, record):
+                raise UsageError(
+                    f"process {process} differs from process 0 ({'; '.join(changes)}); "
+                    "give every host the same settings and data"
+                )
+        self.folder.check(self._record)
+        if self._lock_file.exists() and os.access(self._lock_file, os.W_OK):
+            with self._lock():
+                pass
+
+    def finished_rows(self) -> list[Row] | None:
+        """The rows of a run that has ended. Its checkpoints may have been deleted since."""
+        saved = not self._checkpoints.folder.exists() or self._steps in self._checkpoints.steps()
+        rows = self.folder.rows() if messages.index() == 0 else []
+        answers = messages.share((saved and self.folder.has_model(), rows))
+        rows = answers[0][1]
+        whole = all(saved for saved, _ in answers)
+        return rows if whole and rows and rows[-1]["step"] == self._steps else None
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        with self._lock():
+            self.folder.check(self._record)  # again, now that no other run can write
+            messages.share(None)
+            self.folder.create(self._record)
+            self._checkpoints.folder.mkdir(exist_ok=True)
+            yield
+
+    def resume(self, like: Worker, say: Callable[[str], None]) -> tuple[Worker, Progress] | None:
+        """The newest checkpoint that every process holds undamaged, if the run has begun."""
+        common = set.intersection(*map(set, messages.share(self._checkpoints.steps())))
+        for step in sorted(common, reverse=True):
+            damage = None
+            try:
+                stack, progress = self._checkpoints.read(step, like)
+            except Damaged as error:
+                damage = str(error)
+            if damaged := [path for path in messages.share(damage) if path]:
+                say(f"The checkpoint {damaged[0]} is damaged; trying an earlier one")
+                continue
+            self.saved_step = step
+            say(f"Resuming after step {step:,}")
+            return stack, Progress(**progress)
+        # One step that not all hold is a first save that was cut off. More would be lost work.
+        held = messages.share(list(self._checkpoints.contents()))
+        if common or len(set().union(*held)) > 1:
+            raise RunError(
+                f"no checkpoint in {self._checkpoints.folder} is whole and undamaged for every "
+                "process; bring all hosts' checkpoints together there, or delete them to start over"
+            )
+        return None
+
+    def save(self, stack: Worker, progress: Progress) -> None:
+        self._checkpoints.save(progress.step, stack, dataclasses.asdict(progress))
+        messages.share(None)  # nothing older goes until all hold this one
+        self._checkpoints.remove_before(self.saved_step)  # two stay, in case one is damaged
+        self.saved_step = progress.step
+
+    @property
+    def _lock_file(self) -> Path:
+        return self.folder.path / f".lock{messages.index()}"
+
+    def _lock(self) -> contextlib.AbstractContextManager:
+        try:
+            return filelock.FileLock(self._lock_file).acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(
+                f"another run is using the workdir {self.folder.path}; "
+                "wait for it, or give another workdir"
+            ) from None

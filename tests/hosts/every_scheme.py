@@ -1,0 +1,30 @@
+"""One of two processes: checks its own workers against the NumPy loop, for every scheme."""
+
+import sys
+
+import jax
+import numpy as np
+import optax
+
+import jaxsgd
+from tests.support import reference
+from tests.support.running import Problem, assert_close, flat, step_function
+from tests.support.table import SCHEMES, build, tolerance
+
+coordinator, processes, own = (argument.split("=")[1] for argument in sys.argv[1:])
+jax.config.update("jax_enable_x64", True)
+jaxsgd.connect(coordinator, int(processes), int(own))
+problem = Problem(4, np.float64)
+
+for text, rule in SCHEMES.items():
+    tx = jaxsgd.distribute(optax.sgd(0.05, momentum=0.9), build(text), 4)
+
+    def run(a, b, tx=tx):
+        first = problem.start, tx.init(problem.start)
+        return jax.lax.fori_loop(0, 7, lambda _, held: step_function(tx)(*held, a, b), first)[0]
+
+    params = jax.jit(lambda: jaxsgd.spread(run, 4, devices=2)(problem.a, problem.b))()
+    mine = flat(jax.tree.map(lambda leaf: leaf.addressable_data(0), params))
+    expected = np.split(reference.Simulation(problem).run(rule, 7).x, 2)[int(own)]
+    assert_close(mine, expected, tolerance(text, 1e-10))
+    print("agrees:", text)

@@ -1,0 +1,93 @@
+import shutil
+import signal
+import socket
+
+import pytest
+
+import jaxsgd
+from jaxsgd.cli import main
+from tests.support.processes import command, finish, outcomes, rows, started, together, wait_for
+from tests.support.running import assert_close
+from tests.support.table import SCHEMES
+from tests.support.training import TINY, untimed
+
+SETTINGS = {**TINY, "steps": 60, "eval_every": 20, "checkpoint_every": 3, "schedule": "constant"}
+
+
+def test_every_scheme_gives_the_same_result_in_two_processes():
+    for output in finish(*together(*[["-m", "tests.hosts.every_scheme"]] * 2)):
+        assert output.count("agrees:") == len(SCHEMES)
+
+
+def test_hosts_with_their_own_disks_survive_a_stop_and_a_lost_host(tmp_path):
+    first, second = disks = tmp_path / "first", tmp_path / "second"
+
+    def commands():
+        return together(*(command(disk, **SETTINGS) for disk in disks))
+
+    with started(*commands()) as processes:
+        wait_for(second, "checkpoints/6", processes)
+        processes[1].send_signal(signal.SIGTERM)
+        (status, output, _), (other_status, other_output, _) = outcomes(processes)
+    assert (status, other_status) == (143, 143)
+    assert "the same command resumes" in output
+    assert "step" not in other_output, "one process shows progress"
+
+    with started(*commands()) as processes:
+        wait_for(second, "checkpoints/30", processes)
+        processes[1].kill()
+        status, _, errors = outcomes(processes)[0]
+    assert status == 1
+    assert "error: lost a host" in errors
+    assert "Traceback" not in errors
+
+    shutil.copytree(first, tmp_path / "gathered")
+    assert main(list(map(str, command(tmp_path / "gathered", **SETTINGS)[1:]))) == 1
+    shutil.copytree(second / "checkpoints", tmp_path / "gathered/checkpoints", dirs_exist_ok=True)
+    assert "Resuming after step" in finish(*commands())[0]
+    assert {part.name for part in second.glob("checkpoints/*/*")} == {"workers_2-3"}
+    assert not (second / "metrics.jsonl").exists()
+
+    alone = jaxsgd.train(SETTINGS, tmp_path / "alone")
+    assert_close(untimed(rows(first)), untimed(alone.metrics))
+    assert_close(jaxsgd.load(second).model.variables, alone.model.variables)
+    moved = jaxsgd.train(SETTINGS, tmp_path / "gathered")
+    assert_close(moved.model.variables, alone.model.variables)
+
+
+def test_hosts_with_other_settings_are_refused(tmp_path):
+    with started(*together(command(tmp_path), command(tmp_path, seed=1))) as processes:
+        for status, _, errors in outcomes(processes):
+            assert status == 2
+            assert "process 1 differs from process 0 (seed was 0, now 1)" in errors
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_host_that_cannot_start_stops_the_other(tmp_path):
+    with started(*together(command(tmp_path), command(tmp_path, dataset="no.npz"))) as processes:
+        (status, _, errors), (other_status, _, _) = outcomes(processes)
+    assert (status, other_status) == (1, 2)
+    assert "process 1 stopped: dataset 'no.npz' does not exist" in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--coordinator=127.0.0.1:1"], "give all of"),
+        (["--coordinator=127.0.0.1", "--processes=2", "--process_id=0"], "must be HOST:PORT"),
+        (["--coordinator=127.0.0.1:1", "--processes=2", "--process_id=2"], "from 0 to 1"),
+        (["--coordinator=127.0.0.1:BUSY", "--processes=2", "--process_id=0"], "a free port"),
+        (["--coordinator=laptop:1", "--processes=2", "--process_id=0"], "is 127.0.1.1 here"),
+    ],
+)
+def test_a_bad_cluster_is_refused(arguments, message, capsys, monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def hosts_file(host, *rest, **options):
+        return resolve("127.0.1.1" if host == "laptop" else host, *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", hosts_file)
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        arguments = [a.replace("BUSY", str(busy.getsockname()[1])) for a in arguments]
+        assert main(["--config=digits_ring", *arguments]) == 2
+    assert message in capsys.readouterr().err
