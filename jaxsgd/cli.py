@@ -12,7 +12,7 @@ from jaxsgd import expressions
 from jaxsgd.config import KEYS, Settings, read_config, shipped_configs
 from jaxsgd.data.sources import NAMES
 from jaxsgd.errors import RunError, UsageError, unknown
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import lifeline, messages
 from jaxsgd.hosts.connecting import connect
 from jaxsgd.training import profiling
 from jaxsgd.training.loop import Run
@@ -35,10 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except (UsageError, RunError, OSError, KeyboardInterrupt) as error:
         reason = " ".join(str(error).splitlines()) or "interrupted"
-        print(f"error: {reason}", file=sys.stderr, flush=True)
         status = {UsageError: 2, KeyboardInterrupt: 130}.get(type(error), 1)
         if messages.count() > 1:
-            messages.fail_together(reason, status)
+            lifeline.fail(reason, status)
+        print(f"error: {reason}", file=sys.stderr)
         return status
     return 0
 

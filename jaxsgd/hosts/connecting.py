@@ -11,9 +11,9 @@ from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
 from jaxsgd.errors import UsageError, check_whole, first_line
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import lifeline, messages
 
-_SILENT_SECONDS = 90  # without a heartbeat, after which a host counts as lost
+_FROZEN_SECONDS = 3600  # that a process may be suspended; `lifeline` finds a dead one much sooner
 
 
 def connect(
@@ -38,15 +38,16 @@ def connect(
             processes,
             process_id,
             coordinator_bind_address=coordinator,
-            heartbeat_timeout_seconds=_SILENT_SECONDS,
+            heartbeat_timeout_seconds=_FROZEN_SECONDS,
         )
     except (ValueError, RuntimeError) as error:
         raise UsageError(
             f"cannot join the other processes ({first_line(error)}); outside SLURM, Open MPI and "
             "TPU pods, give --coordinator=HOST:PORT --processes=P --process_id=I"
         ) from None
-    messages.watch_for_failures()
-    _listen_on(_own_address(str(distributed.global_state.coordinator_address)))
+    family, address = _own_address(str(distributed.global_state.coordinator_address))
+    lifeline.attach(family, address)
+    _listen_on(address)
 
 
 def _check_arguments(coordinator: str | None, processes: int | None, own: int | None) -> None:
@@ -85,7 +86,7 @@ def _resolve(coordinator: str) -> tuple[socket.AddressFamily, tuple]:
     return family, address
 
 
-def _own_address(coordinator: str) -> str:
+def _own_address(coordinator: str) -> tuple[socket.AddressFamily, str]:
     """This host's address on the way to the coordinator."""
     family, address = _resolve(coordinator)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -97,7 +98,7 @@ def _own_address(coordinator: str) -> str:
             f"{coordinator} is a loopback address on some hosts only; "
             "give --coordinator with process 0's IP address"
         )
-    return str(own)
+    return family, own
 
 
 def _listen_on(address: str) -> None:

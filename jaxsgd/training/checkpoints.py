@@ -4,6 +4,7 @@ Each part holds named leaves with a leading worker axis. A process saves its own
 neither the others' disks nor their help to do so.
 """
 
+import asyncio
 import contextlib
 import logging
 import re
@@ -15,9 +16,10 @@ from typing import Any
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding
-from orbax.checkpoint import v1 as ocp
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError, first_line
@@ -62,9 +64,9 @@ class Checkpoints:
             for rows in parts:
                 arrays = {name: _rows(leaf, rows) for name, leaf in leaves.items() if leaf.size}
                 facts: Any = {"progress": progress, "checksums": _checksums(arrays)}
-                with _orbax():
-                    path = home / f"workers_{rows[0]}-{rows[-1]}"
-                    ocp.save(path, unflatten_dict(arrays, sep="/"), custom_metadata=facts)
+                tree = unflatten_dict(arrays, sep="/")
+                with _orbax() as orbax:
+                    orbax.save(home / f"workers_{rows[0]}-{rows[-1]}", tree, custom_metadata=facts)
         except Exception as error:  # Orbax passes on whatever its storage layer raises
             self._clear(step)
             full = re.search("No space left on device|File too large|quota exceeded", str(error))
@@ -157,26 +159,44 @@ def _checksums(arrays: Arrays) -> dict[str, int]:
 
 def _read_part(path: Path) -> tuple[Arrays, dict[str, Any]]:
     # Orbax raises many kinds of error, depending on which file is hurt.
-    with contextlib.suppress(Exception), _orbax():
-        facts: Any = ocp.metadata(path).custom_metadata
-        arrays = flatten_dict(ocp.load(path), sep="/")
+    with contextlib.suppress(Exception), _orbax() as orbax:
+        facts: Any = orbax.metadata(path).custom_metadata
+        arrays = flatten_dict(orbax.restore(path), sep="/")
         if _checksums(arrays) == facts["checksums"]:
             return arrays, facts["progress"]
     raise Damaged(str(path))
 
 
+class _OnAnyProcess(ocp.type_handlers.NumpyHandler):
+    """Orbax takes NumPy arrays to be the same everywhere, and writes them on process 0 only."""
+
+    async def serialize(self, values: Any, infos: Any, args: Any = None) -> list:
+        async def write(value: np.ndarray, info: Any) -> None:
+            place = {"driver": "file", "path": str(info.parent_dir / info.name)}
+            layout = {"compressor": None, "chunks": value.shape}  # floats hardly shrink
+            spec = {"driver": "zarr", "kvstore": place, "metadata": layout}
+            array = await tensorstore.open(spec, create=True, dtype=value.dtype, shape=value.shape)
+            await array.write(value, can_reference_source_data_indefinitely=True)
+
+        writes = await asyncio.gather(*map(write, values, infos), return_exceptions=True)
+        for failure in filter(None, writes):
+            raise failure
+        return []
+
+
 @contextlib.contextmanager
-def _orbax() -> Iterator[None]:
+def _orbax() -> Iterator[ocp.Checkpointer]:
     """Orbax for this process alone, and silent: the caller reports what goes wrong."""
-    context = ocp.Context()
-    context.array.saving.use_compression = False  # floats hardly shrink
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
-    context.multiprocessing.barrier_sync_key_prefix = f"process{jax.process_index()}"
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(own, {own}, f"process{own}")
+    types = ocp.type_handlers.create_type_handler_registry((np.ndarray, _OnAnyProcess()))
     logger = logging.getLogger("absl")
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        with context:
-            yield
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False, multiprocessing_options=alone, type_handler_registry=types
+        )
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
     finally:
         logger.disabled = was_disabled

@@ -56,7 +56,7 @@ def unfinished(tmp_path, monkeypatch):
 
 def flip_a_bit(folder):
     for file, content in files(folder).items():
-        if len(content) > 10_000 and not content.startswith(b"{"):
+        if len(content) > 1_000 and not content.startswith(b"{"):
             middle = len(content) // 2
             file.write_bytes(
                 content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
