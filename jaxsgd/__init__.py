@@ -7,24 +7,42 @@ from jaxsgd.compressors.adaptive_threshold import adaptive_threshold
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.compressors.cast import cast
 from jaxsgd.compressors.powersgd import powersgd
+from jaxsgd.compressors.quantize import quantize
+from jaxsgd.compressors.random_k import random_k
+from jaxsgd.compressors.sign import sign
 from jaxsgd.compressors.sparse import threshold, top_k
-from jaxsgd.data.partitions import Partition, full, iid
+from jaxsgd.data.partitions import Partition, dirichlet, full, iid, shards
 from jaxsgd.distribute import distribute
 from jaxsgd.errors import RunError, UsageError
 from jaxsgd.placement import spread
 from jaxsgd.schemes.allreduce import allreduce
 from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.schemes.chain import chain
+from jaxsgd.schemes.choco import choco
+from jaxsgd.schemes.demo import demo
+from jaxsgd.schemes.diloco import diloco
+from jaxsgd.schemes.elastic import elastic
+from jaxsgd.schemes.exact_diffusion import exact_diffusion
+from jaxsgd.schemes.fedavg import fedavg
 from jaxsgd.schemes.gossip import gossip
+from jaxsgd.schemes.gradient_tracking import gradient_tracking
 from jaxsgd.schemes.group_powersgd import group_powersgd
 from jaxsgd.schemes.local import local
 from jaxsgd.schemes.local_sgd import local_sgd
 from jaxsgd.schemes.parameter_server import parameter_server
 from jaxsgd.schemes.partial_average import partial_average
+from jaxsgd.schemes.push_sum import push_sum
+from jaxsgd.schemes.quasi_global import quasi_global
+from jaxsgd.schemes.relay import relay
+from jaxsgd.schemes.scaffold import scaffold
 from jaxsgd.schemes.share_updates import share_updates
-from jaxsgd.topologies.base import Topology
+from jaxsgd.schemes.slowmo import slowmo
+from jaxsgd.schemes.sparta import sparta
+from jaxsgd.topologies.base import Topology, spectral_gap
 from jaxsgd.topologies.central import complete, rotating_leader, rotating_pair
-from jaxsgd.topologies.circulant import circulant, ring
+from jaxsgd.topologies.circulant import circulant, exponential, one_peer, ring
+from jaxsgd.topologies.graphs import from_graph, from_matrix, star, torus
+from jaxsgd.topologies.random import lossy, random_matching
 from jaxsgd.traffic import bytes_sent, payload_bytes
 from jaxsgd.training.schedules import constant, cosine, piecewise
 from jaxsgd.workers import Workers

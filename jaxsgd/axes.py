@@ -58,10 +58,12 @@ class Axes:
 
         return self._total(jax.tree.map(on_this_device, tree))
 
-    def broadcast(self, tree: Tree, source: jax.Array | int) -> Tree:
-        rows = jax.tree.map(lambda block: block[source % self.slots], self._blocks(tree))
+    def broadcast(self, tree: Tree, source: Any, *index: jax.Array) -> Tree:
+        """Worker `source`'s tree at `index`. Both may be vectors, for a stack of results."""
+        rows = jax.tree.map(lambda block: block[source % self.slots, *index], self._blocks(tree))
         here = self._device == source // self.slots
-        return self._total(trees.where(here, rows, trees.zeros_like(rows)))
+        mask = jax.vmap(trees.where) if jnp.ndim(source) else trees.where
+        return self._total(mask(here, rows, trees.zeros_like(rows)))
 
     def gather(self, tree: Tree) -> Tree:
         blocks = self._blocks(tree)

@@ -29,6 +29,7 @@ class Settings:
     image_size: int | None = _key(None, int, "resize images to this height and width")
     model: Any = _key("mlp()", object, "its input shape and classes come from the data")
     workers: int = _key(8, int, "the number of replicas")
+    clients: int | None = _key(None, int, "the population that a federated scheme samples from")
     devices: int | None = _key(None, int, "unset: the best number that divides workers")
     batch_size: int = _key(32, int, "examples for each worker and step")
     epochs: float = _key(10.0, float, "passes over the training data, by all workers together")
@@ -40,6 +41,7 @@ class Settings:
     scheme: Any = _key("allreduce()", object, "what workers exchange, and when")
     precision: str = _key("float32", str, "or bfloat16, or float16; parameters stay float32")
     eval_every: int | None = _key(None, int, "in steps; unset: each epoch, or 20 times if fewer")
+    eval_workers: bool = _key(False, bool, "also test each worker's own model")
     checkpoint_every: int | None = _key(None, int, "in steps; unset: about once a minute")
     seed: int = _key(0, int, "decides the first weights, the batches and all else")
 
@@ -48,10 +50,11 @@ class Settings:
             value = getattr(self, key.name)
             if key.metadata["kind"] is int and not (value is None and key.default is None):
                 check_whole(key.name, value, least=0 if key.name == "seed" else 1)
+            if key.metadata["kind"] is bool:
+                check_choice(key.name, value, True, False)
         check_number("epochs", self.epochs, "(0, inf)")
         check_number("learning_rate", self.learning_rate, "[0, inf)")
         check_number("weight_decay", self.weight_decay, "[0, inf)")
-        check_choice("augment", self.augment, True, False)
         check_choice("precision", self.precision, "float32", "bfloat16", "float16")
         for name in ("dataset", "data_dir"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):

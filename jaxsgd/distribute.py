@@ -13,7 +13,7 @@ from scipy.sparse import coo_array, csgraph
 
 from jaxsgd import trees
 from jaxsgd.axes import vary, varying_axes
-from jaxsgd.errors import UsageError, check_kind, check_whole
+from jaxsgd.errors import UsageError, check_kind, check_optimizer, check_whole
 from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.traffic import Traffic
 from jaxsgd.trees import Tree
@@ -38,34 +38,37 @@ class Stepper:
     scheme: Scheme
     size: int
     axis_name: Hashable
+    clients: int | None = None
 
     def __post_init__(self) -> None:
         check_kind("scheme", self.scheme, Scheme, "gossip(ring())")
         check_whole("workers", self.size)
+        if self.clients not in (None, self.size):
+            check_whole(f"with {self.size} workers, clients", self.clients, least=self.size)
+            if not self.scheme.owns("client"):
+                raise UsageError(
+                    f"clients={self.clients} needs a scheme that samples them: fedavg or scaffold"
+                )
         self.scheme.check(self.size)
         _check_connected(self.scheme, self.size)
 
     def init(self, params: Tree, seed: ArrayLike) -> State:
-        params = jax.tree.map(jnp.asarray, params)
-        me = Replica(params, self.optimizer.init(params))
-        seed = jnp.asarray(seed, jnp.uint32)
-        workers = Workers(self.size, self.axis_name, seed=seed)
+        params, seed = jax.tree.map(jnp.asarray, params), jnp.asarray(seed, jnp.uint32)
+        state = State(jnp.int32(0), seed, self.optimizer.init(params), (), Traffic.zero(self.size))
+        remembered = self.scheme.init(self._replica(params, state), self._workers(state, step=0))
         # Copies, because a buffer that the parameters share could not be donated twice.
-        remembered = jax.tree.map(jnp.array, self.scheme.init(me, workers))
-        state = State(jnp.int32(0), seed, me.optimizer_state, remembered, workers.traffic)
+        state = state._replace(scheme=jax.tree.map(jnp.array, remembered))
         return vary(state, varying_axes(params))
 
     def view(self, params: Tree, state: State) -> tuple[Replica, Workers]:
         """What the scheme sees at the start of the next step."""
-        workers = Workers(
-            self.size, self.axis_name, step=state.step + 1, seed=state.seed, traffic=state.traffic
-        )
-        return Replica(params, state.optimizer, state.scheme), workers
+        return self._replica(params, state), self._workers(state, step=state.step + 1)
 
     def step(self, gradient: Tree, state: State, params: Tree, **extra: Any) -> tuple[Tree, State]:
         """The new parameters and state."""
         me, workers = self.view(params, state)
         _check_not_summed(gradient, params, workers)
+        me = me.replace(client_size=jnp.asarray(extra.pop("client_size", 1)))
         active = self.scheme.active(me, workers)
         zeros = trees.zeros_like(gradient)
         me = workers.own(me.replace(gradient=trees.where(active, gradient, zeros)))
@@ -81,14 +84,25 @@ class Stepper:
 
     def report(self, params: Tree, state: State) -> tuple[Tree, dict[str, jax.Array]]:
         """This worker's share of the result, and of the scheme's figures."""
-        me = Replica(params, state.optimizer, state.scheme)
+        me = self._replica(params, state)
         return self.scheme.result(me), self.scheme.metrics(me)
+
+    def _replica(self, params: Tree, state: State) -> Replica:
+        return Replica(params, state.optimizer, self.optimizer.init, state.scheme)
+
+    def _workers(self, state: State, step: ArrayLike) -> Workers:
+        given = {"seed": state.seed, "traffic": state.traffic, "clients": self.clients}
+        return Workers(self.size, self.axis_name, step=step, **given)  # type: ignore[arg-type]
 
 
 class Distributed(optax.GradientTransformationExtraArgs):
     """An ordinary optax transformation, which can also sum up a stack of workers."""
 
     stepper: Stepper
+
+    def client(self, params: Tree, state: State) -> jax.Array:
+        """The client whose batch this worker's next step takes. Call it beside `update`."""
+        return self.stepper.scheme.client(*self.stepper.view(params, state))
 
     def result(self, params: Tree, state: State) -> Tree:
         """The trained model: the workers' mean, or the scheme's shared copy."""
@@ -110,6 +124,7 @@ def distribute(
     workers: int,
     axis_name: Hashable = "workers",
     *,
+    clients: int | None = None,
     seed: int = 0,
 ) -> Distributed:
     """Turns an optax optimizer into one whose workers communicate by `scheme`.
@@ -123,12 +138,12 @@ def distribute(
       scheme: what is exchanged, and when.
       workers: the number of workers.
       axis_name: the name of the axis that they lie along.
+      clients: the population from which a federated scheme samples; by default, the workers.
       seed: for schemes that draw random numbers.
     """
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise UsageError(f"optimizer must be built, like optax.sgd(0.1), not {optimizer!r}")
+    check_optimizer("optimizer", optimizer)
     check_whole("seed", seed, least=0)
-    stepper = Stepper(optax.with_extra_args_support(optimizer), scheme, workers, axis_name)
+    stepper = Stepper(optax.with_extra_args_support(optimizer), scheme, workers, axis_name, clients)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, State]:
         if params is None:

@@ -52,6 +52,12 @@ def check_kind(name: str, value: Any, kind: type, example: str) -> None:
         raise UsageError(f"{name} must be a {kind.__name__.lower()} such as {example}, not {found}")
 
 
+def check_optimizer(name: str, value: Any) -> None:
+    """Refuses anything but a built optax optimizer."""
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise UsageError(f"{name} must be an optax optimizer such as sgd(0.1), not {value!r}")
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """The error for a mistyped name, with the nearest known one."""
     names = sorted(known)

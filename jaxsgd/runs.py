@@ -23,7 +23,7 @@ from jaxsgd.trees import Tree
 FORMAT_VERSION = 1
 Row = dict[str, Any]
 
-_OURS = ("metrics.jsonl", "model.npz", "curves.png", "checkpoints", "tensorboard")
+_OURS = ("metrics.jsonl", "model.npz", "curves.png", "partition.png", "checkpoints", "tensorboard")
 # These do not change the result. The data counts by its content, and epochs by their steps.
 _NOT_IDENTITY = ("dataset", "data_dir", "epochs", "devices", "checkpoint_every")
 

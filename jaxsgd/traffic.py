@@ -16,11 +16,12 @@ class Traffic(NamedTuple):
 
     sent: jax.Array  # by all workers together, which keeps it a whole number
     payload: jax.Array  # of this worker's own messages
+    rounds: jax.Array  # messages in a row, each of which waits out the network's latency
     workers: jax.Array
 
     @classmethod
     def zero(cls, workers: int) -> "Traffic":
-        return cls(jnp.zeros(2, jnp.uint32), jnp.zeros(2, jnp.uint32), jnp.int32(workers))
+        return cls(*(jnp.zeros(2, jnp.uint32) for _ in range(3)), workers=jnp.int32(workers))  # type: ignore[misc]
 
 
 def advance(counter: jax.Array, amount: int, times: jax.Array | int = 1) -> jax.Array:
@@ -47,6 +48,11 @@ def bytes_sent(state: Tree) -> int | float:
 def payload_bytes(state: Tree) -> int | float:
     """The figure that papers quote: a worker's messages alone, without factors or padding."""
     return _mean(_find(state).payload)
+
+
+def message_rounds(state: Tree) -> int | float:
+    """The messages in a row: 1 for a permute, 2(N-1) for an all-reduce and N-1 for a gather."""
+    return _mean(_find(state).rounds)
 
 
 def _find(state: Tree) -> Traffic:

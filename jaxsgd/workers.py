@@ -1,7 +1,8 @@
 """`Workers`: the one object through which a scheme talks, and which counts what it sends."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -27,6 +28,7 @@ class Workers:
 
     Attributes:
       size: the number of workers, N.
+      clients: the population that they stand for, which is N unless a scheme samples.
       step: the step under way, counted from 1.
       traffic: the byte counters, with everything sent through this object added.
     """
@@ -39,8 +41,9 @@ class Workers:
         step: ArrayLike = 0,
         seed: ArrayLike = 0,
         traffic: Traffic | None = None,
+        clients: int | None = None,
     ) -> None:
-        self.size = size
+        self.size, self.clients = size, clients or size
         self.step, self._seed = shared((jnp.asarray(step), jnp.asarray(seed)))
         self.traffic = Traffic.zero(size) if traffic is None else traffic
         self._axis_name = axis_name
@@ -54,7 +57,11 @@ class Workers:
     @property
     def key(self) -> jax.Array:
         """A random key that is new on each step, and the same for all workers."""
-        return jax.random.fold_in(jax.random.key(self._seed), self.step)
+        return self.key_at(self.step)
+
+    def key_at(self, step: ArrayLike) -> jax.Array:
+        """The `key` of another step."""
+        return jax.random.fold_in(jax.random.key(self._seed), step)
 
     @property
     def own_key(self) -> jax.Array:
@@ -63,19 +70,19 @@ class Workers:
 
     def sum(self, tree: Tree) -> Tree:
         """The sum over workers: an all-reduce."""
-        return self._axes.sum(self._count(tree, 2 * (self.size - 1)))
+        return self._axes.sum(self._count(tree, self._all_reduce, 1))
 
     def mean(self, tree: Tree) -> Tree:
         """The mean over workers: an all-reduce."""
-        return self._axes.sum(self._count(tree, 2 * (self.size - 1)), divisor=self.size)
+        return self._axes.sum(self._count(tree, self._all_reduce, 1), divisor=self.size)
 
     def broadcast(self, tree: Tree, source: jax.Array | int) -> Tree:
         """The tree of worker `source`, which may change from step to step: a masked all-reduce."""
-        return self._axes.broadcast(self._count(tree, 2 * (self.size - 1)), source)
+        return self._axes.broadcast(self._count(tree, self._all_reduce, 1), source)
 
     def gather(self, tree: Tree) -> Tree:
         """Every worker's tree, along a new leading axis: an all-gather."""
-        return self._axes.gather(self._count(tree, self.size * (self.size - 1)))
+        return self._axes.gather(self._count(tree, self.size - 1, self.size))
 
     def permute(self, tree: Tree, sources: Sequence[int] | np.ndarray) -> Tree:
         """For worker i, the tree of worker `sources[i]`."""
@@ -84,11 +91,25 @@ class Workers:
             raise UsageError(f"sources must name each of {self.size} workers once, not {sources}")
         if np.array_equal(sources, everyone):
             return tree
-        return self._axes.permute(self._count(tree, self.size), sources)
+        return self._axes.permute(self._count(tree, 1, self.size), sources)
 
     def shift(self, tree: Tree, offset: int) -> Tree:
         """For worker i, the tree of worker (i + offset) mod N."""
         return self.permute(tree, (np.arange(self.size) + offset) % self.size)
+
+    def look_up(self, table: Tree, holders: jax.Array, rows: jax.Array) -> Tree:
+        """For worker i, row `rows[i]` of worker `holders[i]`'s table: a masked all-reduce."""
+        wanted = jax.tree.map(lambda leaf: leaf[rows], table)
+        self._count(wanted, self._all_reduce, 1)
+        found = self._axes.broadcast(self.own(table), holders, rows)
+        return jax.tree.map(lambda leaf: leaf[self.index], found)
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For what only a simulation moves, and a real deployment would not send."""
+        traffic = self.traffic
+        yield
+        self.traffic = traffic
 
     def switch(self, index: ArrayLike, branches: Sequence[Callable[[T], T]], value: T) -> T:
         """`branches[index](value)`. Only that branch runs and counts. All must agree on `index`."""
@@ -136,12 +157,19 @@ class Workers:
     def _axes(self) -> Axes:
         return Axes.find(self._axis_name, self.size)
 
-    def _count(self, tree: Tree, copies: int) -> Tree:
-        """Counts a message of which all workers together send `copies`, and returns it."""
+    @property
+    def _all_reduce(self) -> int:
+        return 2 * (self.size - 1)
+
+    def _count(self, tree: Tree, hops: int, pieces: int) -> Tree:
+        """Counts a message, and returns it. In each hop, all workers send `pieces` of its size."""
         tree = self.own(jax.tree.map(jnp.asarray, tree))
-        nbytes = trees.nbytes(tree)
+        nbytes, buffers = trees.nbytes(tree), len({x.dtype.itemsize for x in jax.tree.leaves(tree)})
         self.adjust_payload(nbytes)
-        self.traffic = self.traffic._replace(sent=advance(self.traffic.sent, copies * nbytes))
+        self.traffic = self.traffic._replace(
+            sent=advance(self.traffic.sent, hops * pieces * nbytes),
+            rounds=advance(self.traffic.rounds, hops * buffers),
+        )
         return tree
 
     def _check_trace(self) -> None:

@@ -40,6 +40,7 @@ def test_each_collective_and_its_cost(way):
     assert_close(heard, (np.arange(6), *shared, np.roll(x, 2, axis=0)))
     assert jaxsgd.bytes_sent(traffic) == 12 * (3 * 2 * 5 / 6 + 5 + 1)
     assert jaxsgd.payload_bytes(traffic) == 12 * 5
+    assert jaxsgd.traffic.message_rounds(traffic) == 3 * 10 + 5 + 1
 
 
 def test_leaves_travel_together():
@@ -51,7 +52,7 @@ def test_leaves_travel_together():
 @given(st.integers(0, 2**62), st.integers(-(2**30), 2**30), st.integers(0, 2**32 - 1))
 def test_the_counter_is_exact(start, amount, times):
     counter = advance(advance(Traffic.zero(1).sent, start), amount, np.uint32(times))
-    assert jaxsgd.bytes_sent(Traffic(counter, counter, 1)) == (start + amount * times) % 2**64
+    assert jaxsgd.bytes_sent(Traffic(counter, 0, 0, 1)) == (start + amount * times) % 2**64
 
 
 def test_a_collective_inside_a_schemes_own_cond_is_refused():

@@ -62,6 +62,10 @@ class Compressor:
         """The part of the residual to keep. `state` is the one that the message was made with."""
         return residual
 
+    def contracting(self) -> "Compressor":
+        """The form whose error is smaller than the values, for a scheme that corrects errors."""
+        return self
+
     def metrics(self, state: Tree) -> dict[str, jax.Array]:
         """Figures for the metric rows."""
         return {}

@@ -4,6 +4,9 @@ import abc
 import dataclasses
 
 import numpy as np
+import scipy.special
+
+from jaxsgd.errors import UsageError, check_number, check_whole
 
 
 class Partition(abc.ABC):
@@ -28,3 +31,65 @@ class full(Partition):
 
     def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
         return [np.arange(len(labels))] * clients
+
+
+@dataclasses.dataclass(frozen=True)
+class shards(Partition):
+    """Sorts the examples by label, cuts them into shards, and deals `per_worker` to each client.
+
+    McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data",
+    2017.
+    """
+
+    per_worker: int = 2
+
+    def __post_init__(self) -> None:
+        check_whole("per_worker", self.per_worker)
+
+    def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
+        count = clients * self.per_worker
+        _check_labels(labels, count, "shards")
+        pieces = np.array_split(np.argsort(labels, kind="stable"), count)
+        hands = rng.permutation(count).reshape(clients, -1)
+        return [np.concatenate([pieces[piece] for piece in hand]) for hand in hands]
+
+
+@dataclasses.dataclass(frozen=True)
+class dirichlet(Partition):
+    """Each client draws its mix of classes from Dirichlet(alpha). Sizes are as in `iid`.
+
+    A small alpha gives a client one class, and a large one gives it all of them. Clients fill
+    up in turn, from the classes that still have examples.
+
+    Hsu, Qi and Brown, "Measuring the Effects of Non-Identical Data Distribution", 2019.
+    """
+
+    alpha: float
+
+    def __post_init__(self) -> None:
+        check_number("alpha", self.alpha, "(0, inf)")
+
+    def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
+        _check_labels(labels, clients, "clients")
+        order = rng.permutation(len(labels))
+        order = order[np.argsort(labels[order], kind="stable")]
+        left = np.unique(labels, return_counts=True)[1]
+        starts, shares = np.cumsum(left) - left, []
+        for size in map(len, np.array_split(order, clients)):
+            # Logarithms of Gamma(alpha) draws, which themselves underflow to 0 at a small alpha.
+            logits = np.log(rng.gamma(self.alpha + 1, size=len(left)))
+            logits += np.log(1 - rng.random(len(left))) / max(self.alpha, 1e-300)
+            before = left.copy()
+            while missing := size - (before - left).sum():
+                chances = scipy.special.softmax(np.where(left > 0, logits, -np.inf))
+                left -= np.minimum(rng.multinomial(missing, chances), left)
+            spans = zip(starts + left, starts + before, strict=True)
+            shares.append(np.concatenate([order[start:end] for start, end in spans]))
+        return shares
+
+
+def _check_labels(labels: np.ndarray, pieces: int, noun: str) -> None:
+    if not isinstance(labels, np.ndarray) or labels.ndim != 1 or labels.dtype.kind == "f":
+        raise UsageError("it needs one class label for each example; use iid()")
+    if pieces > len(labels):
+        raise UsageError(f"{pieces:,} {noun} are more than the {len(labels):,} training examples")

@@ -24,14 +24,19 @@ class Classifier(nn.Module):
             )
 
 
-def conv_norm(
-    x: jax.Array, width: int, kernel: int, train: bool, stride: int = 1, padding: int | None = None
+def conv(
+    x: jax.Array, width: int, kernel: int, stride: int = 1, padding: int | None = None
 ) -> jax.Array:
-    """A convolution without bias, by default padded by kernel // 2, and BatchNorm."""
-    # BatchNorm undoes the scale, so a small start makes for large first steps, as in PyTorch.
+    """A convolution without bias, by default padded by kernel // 2, for a normalisation to follow."""
+    # That undoes the scale, so a small start makes for large first steps, as in PyTorch.
     init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
     padding = kernel // 2 if padding is None else padding
-    x = nn.Conv(width, (kernel, kernel), stride, padding, use_bias=False, kernel_init=init)(x)
+    return nn.Conv(width, (kernel, kernel), stride, padding, use_bias=False, kernel_init=init)(x)
+
+
+def normalise(x: jax.Array, train: bool, norm: str = "batch") -> jax.Array:
+    if norm == "group":
+        return nn.GroupNorm(num_groups=2, epsilon=1e-5)(x)
     return nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5)(x)
 
 

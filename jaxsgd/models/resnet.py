@@ -5,71 +5,83 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax
 
-from jaxsgd.models.base import Classifier, conv_norm, halve
+from jaxsgd.errors import check_choice
+from jaxsgd.models.base import Classifier, conv, halve, normalise
 
 
 class Block(nn.Module):
-    """Two 3x3 convolutions and a shortcut."""
+    """A shortcut around two 3x3 convolutions."""
 
     width: int
     stride: int
+    norm: str
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        y = self.branch(x, train)
+        y = x
+        for position, layer in enumerate(self.layers()):
+            y = normalise(conv(nn.relu(y) if position else y, *layer), train, self.norm)
         if self.stride > 1 or x.shape != y.shape:
-            x = conv_norm(x, y.shape[-1], 1, train, self.stride)
+            x = normalise(conv(x, y.shape[-1], 1, self.stride), train, self.norm)
         return nn.relu(x + y)
 
-    def branch(self, x: jax.Array, train: bool) -> jax.Array:
-        x = nn.relu(conv_norm(x, self.width, 3, train, self.stride))
-        return conv_norm(x, self.width, 3, train)
+    def layers(self) -> list[tuple[int, int, int]]:
+        """The width, kernel size and stride of each convolution."""
+        return [(self.width, 3, self.stride), (self.width, 3, 1)]
 
 
 class Bottleneck(Block):
-    """A 3x3 convolution between two 1x1 ones, and a shortcut."""
+    """A shortcut around a 3x3 convolution between two 1x1 ones."""
 
-    def branch(self, x: jax.Array, train: bool) -> jax.Array:
-        x = nn.relu(conv_norm(x, self.width, 1, train))
-        x = nn.relu(conv_norm(x, self.width, 3, train, self.stride))
-        return conv_norm(x, 4 * self.width, 1, train)
+    def layers(self) -> list[tuple[int, int, int]]:
+        return [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
 
 
-class resnet20(Classifier):
+class ResNet(Classifier):
+    """`norm="group"` suits uneven data, where workers' batch statistics differ (Hsieh et al., 2020)."""
+
+    norm: str = "batch"
+
+    def __post_init__(self) -> None:
+        check_choice("norm", self.norm, "batch", "group")
+        super().__post_init__()
+
+    def stem(
+        self, x: jax.Array, train: bool, width: int, kernel: int, stride: int = 1
+    ) -> jax.Array:
+        self.check_images(x)
+        return nn.relu(normalise(conv(x, width, kernel, stride), train, self.norm))
+
+    def stages(
+        self, x: jax.Array, train: bool, block: type[Block], depths: Sequence[int]
+    ) -> jax.Array:
+        """Each stage after the first halves the image and doubles the width. Ends in the logits."""
+        width = x.shape[-1]
+        for stage, depth in enumerate(depths):
+            for position in range(depth):
+                x = block(width * 2**stage, 2 if stage and not position else 1, self.norm)(x, train)
+        return nn.Dense(self.classes)(x.mean(axis=(1, 2)))
+
+
+class resnet20(ResNet):
     """The paper's network for CIFAR-10, with 1x1 convolutions as shortcuts."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        self.check_images(x)
-        x = nn.relu(conv_norm(x, 16, 3, train))
-        return nn.Dense(self.classes)(_stages(x, Block, 16, (3, 3, 3), train))
+        return self.stages(self.stem(x, train, 16, 3), train, Block, (3, 3, 3))
 
 
-class resnet18(Classifier):
+class resnet18(ResNet):
     """ResNet-18 with a 3x3 stem, for small images."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        self.check_images(x)
-        x = nn.relu(conv_norm(x, 64, 3, train))
-        return nn.Dense(self.classes)(_stages(x, Block, 64, (2, 2, 2, 2), train))
+        return self.stages(self.stem(x, train, 64, 3), train, Block, (2, 2, 2, 2))
 
 
-class resnet50(Classifier):
+class resnet50(ResNet):
     """ResNet-50, for 224x224 images."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        self.check_images(x)
-        x = halve(nn.relu(conv_norm(x, 64, 7, train, stride=2)))
-        return nn.Dense(self.classes)(_stages(x, Bottleneck, 64, (3, 4, 6, 3), train))
-
-
-def _stages(
-    x: jax.Array, block: type[Block], width: int, depths: Sequence[int], train: bool
-) -> jax.Array:
-    """Each stage after the first halves the image and doubles the width. Ends in a global mean."""
-    for stage, depth in enumerate(depths):
-        for position in range(depth):
-            x = block(width * 2**stage, stride=2 if stage and not position else 1)(x, train)
-    return x.mean(axis=(1, 2))
+        return self.stages(halve(self.stem(x, train, 64, 7, 2)), train, Bottleneck, (3, 4, 6, 3))

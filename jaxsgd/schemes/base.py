@@ -24,13 +24,17 @@ class Replica:
       state: what the scheme remembers between steps.
       gradient: g, which the base optimizer is given after `on_gradient`.
       update: u, which is added to x after `before_update`.
+      client_size: the number of examples that its client has.
+      fresh_optimizer_state: the base optimizer's `init`.
     """
 
     params: Tree
     optimizer_state: Tree
+    fresh_optimizer_state: Callable[[Tree], Tree] = dataclasses.field(metadata={"static": True})
     state: Tree = ()
     gradient: Tree = None
     update: Tree = None
+    client_size: Tree = 1
 
     def replace(self, **changes: Any) -> "Replica":
         return dataclasses.replace(self, **changes)
@@ -74,6 +78,10 @@ class Scheme:
         """Whether this worker trains on this step. An idle one keeps everything."""
         return True
 
+    def client(self, me: Replica, workers: Workers) -> jax.Array:
+        """The client, of `workers.clients`, whose data this worker trains on in this step."""
+        return workers.index
+
     def result(self, me: Replica) -> Tree:
         """The parameters whose mean over workers is the trained model."""
         return me.params
@@ -89,9 +97,9 @@ class Scheme:
         """Pairs of workers whose values are ever averaged together; none for a silent scheme."""
         return everyone(size)
 
-    @property
-    def has_own_result(self) -> bool:
-        return type(self).result is not Scheme.result
+    def owns(self, hook: str) -> bool:
+        """Whether it has a "result" or a "client" of its own."""
+        return getattr(type(self), hook) is not getattr(Scheme, hook)
 
     @property
     def leading(self) -> bool:

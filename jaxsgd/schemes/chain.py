@@ -1,5 +1,6 @@
 """Several schemes around one optimizer step."""
 
+import abc
 import dataclasses
 import functools
 import itertools
@@ -15,8 +16,70 @@ from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
 
+class Composite(Scheme, abc.ABC):
+    """A scheme that runs each phase of its parts from left to right."""
+
+    @abc.abstractmethod
+    def parts(self) -> tuple[Scheme, ...]: ...
+
+    def init(self, me: Replica, workers: Workers) -> Tree:
+        return tuple(part.init(me, workers) for part in self.parts())
+
+    def on_gradient(self, me: Replica, workers: Workers) -> Replica:
+        return self._phase("on_gradient", me, workers)
+
+    def before_update(self, me: Replica, workers: Workers) -> Replica:
+        return self._phase("before_update", me, workers)
+
+    def after_update(self, me: Replica, workers: Workers) -> Replica:
+        return self._phase("after_update", me, workers)
+
+    def active(self, me: Replica, workers: Workers) -> jax.Array | bool:
+        votes = (part.active(view, workers) for part, view in self._views(me))
+        return functools.reduce(operator.and_, votes)
+
+    def client(self, me: Replica, workers: Workers) -> jax.Array:
+        owner, view = self._owner("client", me)
+        return owner.client(view, workers)
+
+    def result(self, me: Replica) -> Tree:
+        owner, view = self._owner("result", me)
+        return owner.result(view)
+
+    def metrics(self, me: Replica) -> dict[str, jax.Array]:
+        figures: dict[str, jax.Array] = {}
+        for position, (part, view) in enumerate(self._views(me), start=1):
+            for name, value in part.metrics(view).items():
+                figures[f"{name}_{position}" if name in figures else name] = value
+        return figures
+
+    def check(self, size: int) -> None:
+        for part in self.parts():
+            part.check(size)
+
+    def links(self, size: int) -> np.ndarray:
+        return np.concatenate([part.links(size) for part in self.parts()])
+
+    def owns(self, hook: str) -> bool:
+        return any(part.owns(hook) for part in self.parts())
+
+    def _views(self, me: Replica) -> Iterator[tuple[Scheme, Replica]]:
+        for part, state in zip(self.parts(), me.state, strict=True):
+            yield part, me.replace(state=state)
+
+    def _owner(self, hook: str, me: Replica) -> tuple[Scheme, Replica]:
+        return next((pair for pair in self._views(me) if pair[0].owns(hook)), (Scheme(), me))
+
+    def _phase(self, phase: str, me: Replica, workers: Workers) -> Replica:
+        states = list(me.state)
+        for position, part in enumerate(self.parts()):
+            me = getattr(part, phase)(me.replace(state=states[position]), workers)
+            states[position] = me.state
+        return me.replace(state=tuple(states))
+
+
 @dataclasses.dataclass(frozen=True, init=False)
-class chain(Scheme):
+class chain(Composite):
     """Runs each phase of its members from left to right. The base optimizer still runs once.
 
     Each member keeps its own state and round number, and their bytes add up.
@@ -34,53 +97,9 @@ class chain(Scheme):
         for earlier, later in itertools.pairwise(members):
             if later.leading and not earlier.leading:
                 raise UsageError('a scheme with order="before" must come first in its chain')
-        if len(owners := [type(m).__name__ for m in members if m.has_own_result]) > 1:
-            raise UsageError(f"{' and '.join(owners)} each keep the shared model; chain only one")
+        owners = [type(m).__name__ for m in members if m.owns("result") or m.owns("client")]
+        if len(owners) > 1:
+            raise UsageError(f"{' and '.join(owners)} each keep a shared model; chain only one")
 
-    def init(self, me: Replica, workers: Workers) -> Tree:
-        return tuple(member.init(me, workers) for member in self.members)
-
-    def on_gradient(self, me: Replica, workers: Workers) -> Replica:
-        return self._phase("on_gradient", me, workers)
-
-    def before_update(self, me: Replica, workers: Workers) -> Replica:
-        return self._phase("before_update", me, workers)
-
-    def after_update(self, me: Replica, workers: Workers) -> Replica:
-        return self._phase("after_update", me, workers)
-
-    def active(self, me: Replica, workers: Workers) -> jax.Array | bool:
-        votes = (member.active(view, workers) for member, view in self._views(me))
-        return functools.reduce(operator.and_, votes)
-
-    def result(self, me: Replica) -> Tree:
-        return next((m.result(view) for m, view in self._views(me) if m.has_own_result), me.params)
-
-    def metrics(self, me: Replica) -> dict[str, jax.Array]:
-        figures: dict[str, jax.Array] = {}
-        for position, (member, view) in enumerate(self._views(me), start=1):
-            for name, value in member.metrics(view).items():
-                figures[f"{name}_{position}" if name in figures else name] = value
-        return figures
-
-    def check(self, size: int) -> None:
-        for member in self.members:
-            member.check(size)
-
-    def links(self, size: int) -> np.ndarray:
-        return np.concatenate([member.links(size) for member in self.members])
-
-    @property
-    def has_own_result(self) -> bool:
-        return any(member.has_own_result for member in self.members)
-
-    def _views(self, me: Replica) -> Iterator[tuple[Scheme, Replica]]:
-        for member, state in zip(self.members, me.state, strict=True):
-            yield member, me.replace(state=state)
-
-    def _phase(self, phase: str, me: Replica, workers: Workers) -> Replica:
-        states = list(me.state)
-        for position, member in enumerate(self.members):
-            me = getattr(member, phase)(me.replace(state=states[position]), workers)
-            states[position] = me.state
-        return me.replace(state=tuple(states))
+    def parts(self) -> tuple[Scheme, ...]:
+        return self.members

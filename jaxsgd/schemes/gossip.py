@@ -2,17 +2,15 @@
 
 import dataclasses
 
-import numpy as np
-
-from jaxsgd.errors import check_choice, check_kind, check_whole
-from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.topologies.base import Topology
+from jaxsgd.errors import check_choice, check_whole
+from jaxsgd.schemes.base import Replica
+from jaxsgd.schemes.decentralised import Decentralised
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
-class gossip(Scheme):
+class gossip(Decentralised):
     """Each worker averages its model with its neighbours'.
 
         "after":   x_i <- sum_j W_ij (x_j + u_j)
@@ -28,13 +26,13 @@ class gossip(Scheme):
         the unmixed x_i.
     """
 
-    topology: Topology
     every: int = 1
     momentum: bool = False
     order: str = "after"
+    needs = ("rows",)
 
     def __post_init__(self) -> None:
-        check_kind("topology", self.topology, Topology, "ring()")
+        super().__post_init__()
         check_whole("every", self.every)
         check_choice("momentum", self.momentum, True, False)
         check_choice("order", self.order, "after", "before")
@@ -44,9 +42,6 @@ class gossip(Scheme):
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
         return me if self.leading else self._mix(me, workers)
-
-    def links(self, size: int) -> np.ndarray:
-        return self.topology.links(size)
 
     @property
     def leading(self) -> bool:

@@ -1,35 +1,147 @@
 """The interface of a topology."""
 
 import abc
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxsgd import trees
+from jaxsgd.errors import UsageError, check_kind, check_whole
+from jaxsgd.topologies.routes import Route, check_permutes, decompose, own
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
+T = TypeVar("T")
+
+
+class Traits(NamedTuple):
+    """What holds for W in every round."""
+
+    rows: bool = True  # sum to 1, so that a worker takes an average
+    columns: bool = True  # sum to 1, so that the mean is kept
+    symmetric: bool = True
+    fixed: bool = True
+
 
 class Topology(abc.ABC):
-    """A mixing matrix for each round. W_ij is the weight that worker i gives to worker j."""
+    """A mixing matrix for each round. W_ij is the weight that worker i gives to worker j.
+
+    A subclass gives `matrix`, and `period` if W changes. The rest follows from those two.
+    """
 
     @abc.abstractmethod
     def matrix(self, size: int, round: int = 0) -> np.ndarray:
         """W for `size` workers. Rounds count from 0."""
 
-    @abc.abstractmethod
-    def pull(self, values: Tree, round: jax.Array, workers: Workers) -> Tree:
-        """sum_j W_ij (v_j - v_i). Unlike W v - v, this is exactly 0 when workers agree."""
+    def period(self, size: int) -> int:
+        """The number of rounds after which W repeats."""
+        return 1
 
     def mix(self, values: Tree, round: jax.Array, workers: Workers) -> Tree:
         """sum_j W_ij v_j."""
         return trees.add(values, self.pull(values, round, workers))
 
+    def pull(self, values: Tree, round: jax.Array, workers: Workers) -> Tree:
+        """D(v)_i = sum_j W_ij (v_j - v_i). Unlike W v - v, this is exactly 0 when workers agree."""
+
+        def along(routes: list[Route], values: Tree) -> Tree:
+            return pull_along(routes, values, lambda route: route.receive(values, workers), workers)
+
+        return self.with_routes(along, values, round, workers)
+
+    def with_routes(
+        self, action: Callable[[list[Route], T], T], value: T, round: jax.Array, workers: Workers
+    ) -> T:
+        """`action(routes, value)`, with the routes of this round."""
+        period = self.period(workers.size)
+        branches = [functools.partial(action, self.routes(workers.size, r)) for r in range(period)]
+        return workers.switch(round % period, branches, value)
+
+    def routes(self, size: int, round: int = 0) -> list[Route]:
+        return decompose(self._checked(size, round))
+
+    def traits(self, size: int) -> Traits:
+        check_permutes(period := self.period(size))
+        found = [
+            [_is_one(w.sum(1)), _is_one(w.sum(0)), abs(w - w.T).max() <= 1e-9]
+            for w in (self._checked(size, round) for round in range(period))
+        ]
+        rows, columns, symmetric = np.all(found, axis=0).tolist()
+        return Traits(rows, columns, symmetric, fixed=period == 1)
+
     def links(self, size: int) -> np.ndarray:
         """Pairs of workers whose values are ever averaged together."""
-        return everyone(size)
+        traits = self.traits(size)
+        if traits.fixed and not traits.symmetric:  # there, such pairs do not settle the question
+            return everyone(size) if spectral_gap(self, size) > 0 else everyone(size)[:1]
+        pairs = []
+        for round in range(self.period(size)):
+            heard = self._checked(size, round) > 0
+            hearers, sources = np.nonzero(heard)
+            pairs.append(np.stack([heard.argmax(1)[hearers], sources], axis=1))
+        return np.concatenate(pairs)
+
+    def typical_matrix(self, size: int) -> tuple[np.ndarray, int]:
+        """What some rounds do together, on average, and their number."""
+        rounds = [self._checked(size, round) for round in range(self.period(size))]
+        return functools.reduce(np.matmul, reversed(rounds)), len(rounds)
+
+    def _checked(self, size: int, round: int) -> np.ndarray:
+        matrix = np.asarray(self.matrix(size, round), float)
+        if matrix.shape != (size, size):
+            raise UsageError(
+                f"the topology is {matrix.shape} in size, but there are {size} workers"
+            )
+        if not (matrix >= 0).all():
+            raise UsageError("the topology has weights below 0; each must be from 0 to 1")
+        return matrix
+
+
+def spectral_gap(topology: Topology, workers: int) -> float:
+    """1 less the second largest eigenvalue modulus of W: how fast disagreement fades in a round.
+
+    For a topology that changes, this is the rate over one period, for each round. For a random
+    one, it is the gap of the expected W.
+    """
+    check_kind("topology", topology, Topology, "ring()")
+    check_whole("workers", workers)
+    matrix, rounds = topology.typical_matrix(workers)
+    moduli = np.sort(abs(np.linalg.eigvals(matrix)))
+    second = float(moduli[-2].round(10)) if workers > 1 else 0.0
+    return max(0.0, 1 - second ** (1 / rounds))
+
+
+def require(scheme: object, topology: Topology, size: int, *needed: str) -> None:
+    """Refuses a topology that lacks one of the `needed` traits."""
+    traits = topology.traits(size)
+    lacks = {
+        "rows": "whose rows sum to 1 (push_sum takes one whose columns alone do)",
+        "columns": "whose columns sum to 1, so that it keeps the mean",
+        "symmetric": "that is symmetric, such as ring() or torus()",
+        "fixed": "that is the same in every round, such as ring() or torus()",
+    }
+    for trait in needed:
+        if not getattr(traits, trait):
+            raise UsageError(f"{type(scheme).__name__} needs a topology {lacks[trait]}")
+
+
+def pull_along(
+    routes: list[Route], values: Tree, heard: Callable[[Route], Tree], workers: Workers
+) -> Tree:
+    """D(v), where `heard` gives the values that arrive on a route."""
+    total = trees.zeros_like(values)
+    for route in routes:
+        total = trees.add(total, trees.subtract(heard(route), values), own(route.weights, workers))
+    return total
 
 
 def everyone(size: int) -> np.ndarray:
     """Links that join all workers."""
     return np.stack([np.zeros(size, int), np.arange(size)], axis=1)
+
+
+def _is_one(sums: np.ndarray) -> bool:
+    return bool(abs(sums - 1).max() <= 1e-6)

@@ -7,14 +7,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd import trees
-from jaxsgd.topologies.base import Topology
+from jaxsgd.topologies.base import Topology, Traits, everyone
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
 
+class Central(Topology):
+    def links(self, size: int) -> np.ndarray:
+        return everyone(size)
+
+
+class Rotating(Central):
+    def period(self, size: int) -> int:
+        return size
+
+    def traits(self, size: int) -> Traits:
+        return super().traits(size) if size <= 2 else Traits(True, False, False, False)
+
+
 @dataclasses.dataclass(frozen=True)
-class complete(Topology):
+class complete(Central):
     """Every worker takes the mean of all."""
+
+    def traits(self, size: int) -> Traits:
+        return Traits()
 
     def matrix(self, size: int, round: int = 0) -> np.ndarray:
         return np.full((size, size), 1 / size)
@@ -24,7 +40,7 @@ class complete(Topology):
 
 
 @dataclasses.dataclass(frozen=True)
-class rotating_leader(Topology):
+class rotating_leader(Rotating):
     """In round r, every worker moves halfway to worker r mod N. This does not keep the mean."""
 
     def matrix(self, size: int, round: int = 0) -> np.ndarray:
@@ -37,7 +53,7 @@ class rotating_leader(Topology):
 
 
 @dataclasses.dataclass(frozen=True)
-class rotating_pair(Topology):
+class rotating_pair(Rotating):
     """In round r, workers 2r and 2r + 1 (mod N) lead. This does not keep the mean.
 
     The two take their own mean, and each other worker takes the mean of itself and the two.

@@ -1,21 +1,53 @@
 """Topologies in which every worker hears the same offsets."""
 
+import abc
 import collections
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
-from jaxsgd import trees
 from jaxsgd.errors import UsageError, check_whole
-from jaxsgd.topologies.base import Topology
-from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
+from jaxsgd.topologies.base import Topology, Traits
+from jaxsgd.topologies.routes import Route
+
+
+class Shifts(Topology):
+    """Worker i takes the mean of workers i + k. Nothing here needs an N x N matrix."""
+
+    @abc.abstractmethod
+    def heard(self, size: int, round: int) -> Sequence[int]:
+        """The offsets k. Repeats count again."""
+
+    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+        return np.mean([np.roll(np.eye(size), k, axis=1) for k in self.heard(size, round)], axis=0)
+
+    def routes(self, size: int, round: int = 0) -> list[Route]:
+        return [
+            Route((np.arange(size) + offset) % size, np.full(size, weight), np.full(size, True))
+            for offset, weight in self._weights(size, round).items()
+            if offset
+        ]
+
+    def traits(self, size: int) -> Traits:
+        rounds = [self._weights(size, round) for round in range(self.period(size))]
+        symmetric = all(
+            weights.get(-k % size) == w for weights in rounds for k, w in weights.items()
+        )
+        return Traits(symmetric=symmetric, fixed=len(rounds) == 1)
+
+    def links(self, size: int) -> np.ndarray:
+        rounds = [self.heard(size, round) for round in range(self.period(size))]
+        pairs = np.array([(offsets[0], k) for offsets in rounds for k in offsets])
+        return ((np.arange(size)[:, None, None] + pairs) % size).reshape(-1, 2)
+
+    def _weights(self, size: int, round: int) -> dict[int, float]:
+        repeats = collections.Counter(k % size for k in self.heard(size, round))
+        return {offset: count / repeats.total() for offset, count in repeats.items()}
 
 
 @dataclasses.dataclass(frozen=True)
-class circulant(Topology):
+class circulant(Shifts):
     """Worker i takes the mean of workers i + k, for k in `offsets`; repeats count again.
 
     It costs one permute for each distinct offset other than 0, modulo N.
@@ -30,24 +62,38 @@ class circulant(Topology):
             check_whole("each offset", offset, least=1 - 2**31)
         object.__setattr__(self, "offsets", tuple(map(int, offsets)))
 
-    def matrix(self, size: int, round: int = 0) -> np.ndarray:
-        return np.mean([np.roll(np.eye(size), k, axis=1) for k in self.offsets], axis=0)
-
-    def pull(self, values: Tree, round: jax.Array, workers: Workers) -> Tree:
-        total = trees.zeros_like(values)
-        for offset, repeats in collections.Counter(k % workers.size for k in self.offsets).items():
-            if offset:
-                difference = trees.subtract(workers.shift(values, offset), values)
-                total = trees.add(total, difference, repeats / len(self.offsets))
-        return total
-
-    def links(self, size: int) -> np.ndarray:
-        heard = (np.arange(size)[:, None] + self.offsets) % size
-        return np.stack(np.broadcast_arrays(heard[:, :1], heard), axis=-1).reshape(-1, 2)
+    def heard(self, size: int, round: int) -> Sequence[int]:
+        return self.offsets
 
 
 @dataclasses.dataclass(frozen=True)
-class ring(circulant):
+class ring(Shifts):
     """Each worker takes the mean of itself and its two neighbours."""
 
-    offsets: Sequence[int] = dataclasses.field(default=(-1, 0, 1), init=False, repr=False)
+    def heard(self, size: int, round: int) -> Sequence[int]:
+        return -1, 0, 1
+
+
+@dataclasses.dataclass(frozen=True)
+class exponential(Shifts):
+    """Each worker takes the mean of itself and those 1, 2, 4, ... places ahead.
+
+    Ying et al., "Exponential Graph is Provably Efficient for Decentralized Deep Training", 2021.
+    """
+
+    def heard(self, size: int, round: int) -> Sequence[int]:
+        return [0, *(2**power for power in range((size - 1).bit_length()))]
+
+
+@dataclasses.dataclass(frozen=True)
+class one_peer(Shifts):
+    """One link of `exponential` in each round. If N = 2^L, any L rounds give the exact mean.
+
+    Assran et al., "Stochastic Gradient Push for Distributed Deep Learning", 2019.
+    """
+
+    def period(self, size: int) -> int:
+        return max(1, (size - 1).bit_length())
+
+    def heard(self, size: int, round: int) -> Sequence[int]:
+        return 0, 2 ** (round % self.period(size))

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxsgd import trees
 from jaxsgd.data.dataset import Split
 from jaxsgd.placement import spread
-from jaxsgd.traffic import bytes_sent, payload_bytes
+from jaxsgd.traffic import bytes_sent, message_rounds, payload_bytes
 from jaxsgd.training.feed import place
 from jaxsgd.training.objective import classification
 from jaxsgd.training.plan import AXIS, Plan
@@ -28,23 +28,43 @@ class Evaluator:
         self._test = _place_test(plan)
         everywhere = NamedSharding(plan.sharding.mesh, PartitionSpec())
         self._measure = jax.jit(self._measure_on_devices, out_shardings=everywhere)
+        # Each worker meets the whole test set, so here the examples travel and the models stay.
+        each = spread(
+            self._score_own,
+            plan.settings.workers,
+            axis_name=AXIS,
+            devices=plan.devices,
+            in_axes=(0, 0, None),
+        )
+        self._score_each = jax.jit(each, out_shardings=everywhere)
 
     def __call__(self, stack: Worker) -> tuple[Tree, dict[str, float | None]]:
         """The variables of the trained model, and the figures for a metric row."""
         variables, scores, own, tally, traffic = jax.device_get(self._measure(stack, self._test))
-        examples = self._plan.dataset.test.size
+        examples, each = self._plan.dataset.test.size, {}
+        if self._plan.settings.eval_workers:
+            sums = jax.device_get(self._score_each(stack.params, stack.stats, self._test))
+            name = next((name for name in sums if name != "loss"), "loss")
+            values = sums[name].reshape(len(sums[name]), -1).sum(1, dtype=np.float64) / examples
+            worst = values.min() if name == "accuracy" else values.max()
+            each = {
+                f"worker_{name}_mean": float(values.mean()),
+                f"worker_{name}_worst": float(worst),
+            }
         return variables, {
             "train_loss": _total(tally.total) / _total(tally.steps) if tally.steps.any() else None,
             **{f"test_{name}": _total(sums) / examples for name, sums in scores.items()},
+            **each,
             **{name: _total(values) / len(values) for name, values in own.items()},
             "bytes_sent": bytes_sent(traffic),
             "payload_bytes": payload_bytes(traffic),
+            "message_rounds": message_rounds(traffic),
         }
 
     def bytes_sent(self, stack: Worker) -> float:
         """What one evaluation's averages cost, in the units of `jaxsgd.bytes_sent`."""
         size = self._plan.settings.workers
-        models = 1 + self._plan.stepper.scheme.has_own_result
+        models = 1 + self._plan.stepper.scheme.owns("result")
         averaged = (models * trees.nbytes(stack.params) + trees.nbytes(stack.stats)) // size
         return averaged * 2 * (size - 1) / size
 
@@ -68,6 +88,11 @@ class Evaluator:
             stack.tally,
             stack.state.traffic,
         )
+
+    def _score_own(self, params: Tree, stats: Tree, test: tuple[Split, jax.Array]) -> Any:
+        batches = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), test)
+        in_turn = jax.custom_batching.sequential_vmap(lambda p, s: self._score(p, s, batches))
+        return in_turn(params, stats)
 
     def _score(self, params: Tree, stats: Tree, test: tuple[Split, jax.Array]) -> Any:
         """For each of one device's batches, the sum of each score over its real examples."""

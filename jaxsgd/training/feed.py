@@ -39,6 +39,8 @@ def place_feed(plan: Plan) -> Feed:
 
 
 def _layouts(plan: Plan) -> list[tuple[np.ndarray, np.ndarray]]:
+    if len(plan.shares) > plan.settings.workers:  # any worker may play any client
+        return [_lay_out(plan.shares, np.arange(len(plan.shares)))] * plan.devices
     owners = np.split(np.arange(len(plan.shares)), plan.devices)
     return [_lay_out(plan.shares, clients) for clients in owners]
 

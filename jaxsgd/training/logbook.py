@@ -4,10 +4,15 @@ import struct
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jaxsgd.data.partitions import full, iid
 from jaxsgd.hosts import messages
 from jaxsgd.runs import Row, RunFolder, replacing
 from jaxsgd.training.plan import Plan
 from jaxsgd.trees import Tree
+
+_MOST_CLIENTS = 200  # in the picture of a partition
 
 
 class Logbook:
@@ -25,6 +30,9 @@ class Logbook:
             self._events.parent.mkdir(exist_ok=True)
             with replacing(self._events) as file:
                 file.writelines([_event(file_version="brain.Event:2"), *map(_row_event, rows)])
+            plan = self._plan
+            if plan.dataset.classes and not isinstance(plan.partition, iid | full):
+                _draw_partition(plan, self._folder.path / "partition.png")
 
     def add(self, row: Row, variables: Tree) -> None:
         if self._writes or row["step"] == self._plan.steps:
@@ -54,6 +62,31 @@ def _event(**fields: Any) -> bytes:
     data = Event(**fields).SerializeToString()
     parts = struct.pack("<Q", len(data)), data
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
+def _draw_partition(plan: Plan, file: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    classes, labels = plan.dataset.classes, plan.dataset.train.targets
+    shown = plan.shares[:_MOST_CLIENTS]
+    counts = np.array([np.bincount(labels[share], minlength=len(classes)) for share in shown])
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(counts.T, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
+    figure.colorbar(image, label="examples")
+    if len(classes) <= 20:
+        axes.set_yticks(range(len(classes)), list(map(str, classes)), parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    cut = (
+        f" (the first {len(shown)} of {len(plan.shares):,})"
+        if len(shown) < len(plan.shares)
+        else ""
+    )
+    axes.set(xlabel=f"client{cut}", ylabel="class")
+    axes.set_title(f"Who holds what under {plan.written['partition']}", parse_math=False)
+    with replacing(file) as stream:
+        figure.savefig(stream, format="png", dpi=100)
 
 
 def _draw_curves(rows: list[Row], title: str, file: Path) -> None:

@@ -44,6 +44,7 @@ class Plan:
     settings: Settings
     written: dict[str, Any]
     dataset: Dataset
+    partition: Partition
     shares: list[np.ndarray]
     network: Network
     stepper: Stepper
@@ -86,7 +87,7 @@ def make_plan(settings: Settings) -> Plan:
         optimizer = _optimizer(factory, settings)
     with _blame(settings, "scheme"):
         scheme, written["scheme"] = choose(settings.scheme)
-        stepper = Stepper(optimizer, scheme, settings.workers, AXIS)
+        stepper = Stepper(optimizer, scheme, settings.workers, AXIS, settings.clients)
     with _blame(settings, "schedule"):
         schedule, written["schedule"] = choose(settings.schedule)
         schedule = FromFunction(schedule) if inspect.isfunction(schedule) else schedule
@@ -101,7 +102,7 @@ def make_plan(settings: Settings) -> Plan:
     dataset = read_dataset(written["dataset"] or "", written["data_dir"], settings.image_size)
     shares = _deal(partition, dataset, settings)
     network = _network(module, dataset, settings)
-    plan = Plan(settings, written, dataset, shares, network, stepper, schedule, sharding)
+    plan = Plan(settings, written, dataset, partition, shares, network, stepper, schedule, sharding)
     if plan.steps * settings.batch_size >= 2**31:
         raise UsageError(
             f"{plan.steps:,} steps of batch_size={settings.batch_size} pass the limit of "
@@ -148,10 +149,11 @@ def _optimizer(factory: Any, settings: Settings) -> optax.GradientTransformation
 
 
 def _deal(partition: Partition, dataset: Dataset, settings: Settings) -> list[np.ndarray]:
-    examples, clients = dataset.train.size, settings.workers
+    examples, clients = dataset.train.size, settings.clients or settings.workers
     if clients > examples:
+        key = "clients" if settings.clients else "workers"
         raise UsageError(
-            f"workers={clients} is more than the {examples:,} training examples; lower it"
+            f"{key}={clients} is more than the {examples:,} training examples; lower it"
         )
     with _blame(settings, "partition"):
         rng = np.random.default_rng(settings.seed)

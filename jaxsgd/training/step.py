@@ -83,7 +83,8 @@ class Program:
 
     def _step(self, worker: Worker, feed: Feed) -> Worker:
         me, workers = self.plan.stepper.view(worker.params, worker.state)
-        client, step, seed = workers.index, workers.step, worker.state.seed
+        client = self.plan.stepper.scheme.client(me, workers)
+        step, seed = workers.step, worker.state.seed
         batch = self.batch(feed, seed, client, step)
         gradient, loss, stats = self.gradient(worker, batch, _key(seed, _DROPOUT, client, step))
 
@@ -105,13 +106,13 @@ class Program:
             (stats, tally, loss_scale),
             (worker.stats, worker.tally, worker.loss_scale),
         )
-        worker = self.update(worker, gradient)
+        worker = self.update(worker, gradient, feed.size[client])
         return worker._replace(stats=stats, tally=tally, loss_scale=loss_scale)
 
     def batch(self, feed: Feed, seed: jax.Array, client: jax.Array, step: jax.Array) -> Split:
         settings = self.plan.settings
         rows = batch_rows(_key(seed, _ORDER, client), step, settings.batch_size, feed.size[client])
-        batch = feed.examples.take(feed.start[client] + rows.astype(jnp.int32))
+        batch = feed.examples.take(feed.start[client] + rows)
         if settings.augment:
             key = _key(seed, _AUGMENT, client, step)
             return batch._replace(inputs=crop_and_flip(key, batch.inputs))
@@ -133,11 +134,12 @@ class Program:
         gradient, rest = per_worker(differentiate, worker.params, worker.stats, batch, key, factor)
         return trees.scale(gradient, 1 / factor), *rest
 
-    def update(self, worker: Worker, gradient: Tree) -> Worker:
+    def update(self, worker: Worker, gradient: Tree, client_size: jax.Array | int = 1) -> Worker:
         """The optimizer's step and the scheme."""
         plan = self.plan
         rate = plan.settings.learning_rate * plan.schedule.factor(worker.state.step + 1, plan.steps)
-        params, state = plan.stepper.step(gradient, worker.state, worker.params, learning_rate=rate)
+        extra = {"learning_rate": rate, "client_size": client_size}
+        params, state = plan.stepper.step(gradient, worker.state, worker.params, **extra)
         return worker._replace(params=params, state=state)
 
 

@@ -1,0 +1,66 @@
+"""A few bits for each entry, rounded at random."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsgd import trees
+from jaxsgd.compressors.base import Compressor
+from jaxsgd.compressors.bits import pack, unpack
+from jaxsgd.errors import check_choice
+from jaxsgd.shuffling import uniform
+from jaxsgd.trees import Tree
+from jaxsgd.workers import Workers
+
+_RUN = 512  # entries that share a step size
+
+
+@dataclasses.dataclass(frozen=True)
+class quantize(Compressor):
+    """Sends `bits` bits an entry, in an all-gather: ceil(d bits/8) + 4 ceil(d/512) bytes.
+
+        h = max |v| / (2^(bits - 1) - 1) in each run of 512;  q = h (v/h rounded up or down)
+
+    The rounding is random and unbiased, with a variance V that can exceed |v|^2. So with error
+    feedback, h is sent shrunk by |v|^2 / (|v|^2 + V).
+
+    Alistarh et al., "QSGD: Communication-Efficient SGD via Gradient Quantization", 2017.
+    """
+
+    bits: int
+    error_feedback: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("bits", self.bits, 2, 4, 8)
+
+    def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
+        vector, top = trees.flatten(values), self._top_level
+        runs = jnp.pad(vector, (0, -vector.size % _RUN)).reshape(-1, _RUN)
+        step = abs(runs).max(1, keepdims=True) / top
+        exact = runs / jnp.where(step > 0, step, 1)
+        floor = jnp.floor(exact)
+        rises = uniform(workers.own_key, runs.size).reshape(runs.shape) < exact - floor
+        codes = (jnp.clip(floor + rises, -top, top) + top).astype(np.uint8)
+        if self.error_feedback:
+            energy = jnp.square(exact).sum(1, keepdims=True)
+            variance = ((exact - floor) * (1 + floor - exact)).sum(1, keepdims=True)
+            step *= energy / jnp.maximum(energy + variance, 1)  # it is below 1 only for zeros
+        codes = lax.optimization_barrier(codes).ravel()[: vector.size]
+        return (step, pack(codes, self.bits, np.uint8)), state
+
+    def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
+        (step, packed), size = message, trees.size(like)
+        codes = jnp.pad(unpack(packed, self.bits, size), (0, -size % _RUN))
+        levels = (
+            lax.optimization_barrier(codes).reshape(-1, _RUN).astype(step.dtype) - self._top_level
+        )
+        return trees.unflatten((step * levels).ravel()[:size], like)
+
+    def contracting(self) -> Compressor:
+        return dataclasses.replace(self, error_feedback=True)
+
+    @property
+    def _top_level(self) -> int:
+        return 2 ** (self.bits - 1) - 1

@@ -1,0 +1,89 @@
+"""Decoupled momentum."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.fft
+from jax import lax
+
+from jaxsgd.errors import check_number, check_whole
+from jaxsgd.schemes.base import Replica, Scheme
+from jaxsgd.workers import Workers
+
+
+@dataclasses.dataclass(frozen=True)
+class demo(Scheme):
+    """Workers send the strongest frequencies of their momentum, and keep the rest.
+
+        m <- decay m + g;  q = the k largest of T(m) in each block;  m <- m - T^-1(q)
+        g <- sign(T^-1(p)),  where p is each coefficient's mean over the workers that sent it
+
+    T is the orthonormal DCT. It is linear, so the state is T(m). Use plain SGD at a small rate.
+
+    Peng, Quesnelle and Kingma, "DeMo: Decoupled Momentum Optimization", 2024.
+
+    Args:
+      k: coefficients for each block, at 6 bytes each.
+      chunk: each side of a block is the largest divisor of the leaf's side up to this.
+    """
+
+    decay: float = 0.999
+    k: int = 32
+    chunk: int = 64
+
+    def __post_init__(self) -> None:
+        check_number("decay", self.decay, "[0, 1]")
+        check_whole("k", self.k)
+        check_whole("chunk", self.chunk, most=256)
+
+    def init(self, me: Replica, workers: Workers) -> list[jax.Array]:
+        return [self._transform(jnp.zeros_like(leaf)) for leaf in jax.tree.leaves(me.params)]
+
+    def on_gradient(self, me: Replica, workers: Workers) -> Replica:
+        leaves, structure = jax.tree.flatten(me.gradient)
+        messages, kept = [], []
+        for leaf, momentum in zip(leaves, me.state, strict=True):
+            momentum = self.decay * momentum + self._transform(leaf)
+            _, indices = lax.top_k(abs(momentum), min(self.k, momentum.shape[1]))
+            place = np.arange(len(momentum))[:, None], indices
+            messages.append((momentum[place], indices.astype(np.uint16)))
+            kept.append(momentum.at[place].set(0))
+
+        signs = []
+        for leaf, like, (values, indices) in zip(
+            leaves, kept, workers.gather(messages), strict=True
+        ):
+            entries = jnp.zeros(like.shape, like.dtype).at[
+                np.arange(len(like))[None, :, None], indices
+            ]
+            mean = entries.add(values) / jnp.maximum(entries.add(1), 1)
+            signs.append(jnp.sign(self._invert(mean, leaf)))
+        return me.replace(gradient=structure.unflatten(signs), state=kept)
+
+    def _transform(self, leaf: jax.Array) -> jax.Array:
+        """A row of coefficients for each block."""
+        shape, down, across = self._blocks(leaf)
+        rows = jnp.einsum("iajb,vb->iajv", leaf.reshape(shape), across, precision="highest")
+        both = jnp.einsum("iajv,ua->ijvu", rows, down, precision="highest")
+        return both.reshape(shape[0] * shape[2], -1)
+
+    def _invert(self, coefficients: jax.Array, leaf: jax.Array) -> jax.Array:
+        shape, down, across = self._blocks(leaf)
+        both = coefficients.reshape(shape[0], shape[2], shape[3], shape[1])
+        return jnp.einsum("ijvu,ua,vb->iajb", both, down, across, precision="highest").reshape(
+            leaf.shape
+        )
+
+    def _blocks(self, leaf: jax.Array) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
+        """The leaf's shape as (block row, row, block column, column), and T for both sides."""
+        columns = leaf.shape[-1] if leaf.ndim else 1
+        tall, wide = (
+            max(n for n in range(1, self.chunk + 1) if side % n == 0)
+            for side in (leaf.size // columns, columns)
+        )
+        down, across = (
+            scipy.fft.dct(np.eye(n), norm="ortho", axis=0).astype(leaf.dtype) for n in (tall, wide)
+        )
+        return (leaf.size // columns // tall, tall, columns // wide, wide), down, across

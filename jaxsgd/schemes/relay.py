@@ -1,0 +1,79 @@
+"""Exact averages, relayed along a tree."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsgd import trees
+from jaxsgd.errors import UsageError, check_choice
+from jaxsgd.schemes.base import Replica, Scheme
+from jaxsgd.topologies.graphs import from_graph
+from jaxsgd.topologies.routes import own
+from jaxsgd.trees import Tree
+from jaxsgd.workers import Workers
+
+
+@dataclasses.dataclass(frozen=True)
+class relay(Scheme):
+    """Each worker passes on sums, so that every model reaches every worker undiluted, but late.
+
+        y = x + u
+        to each neighbour:  y and 1, plus the sums m and counts n that the others last sent
+        x <- (y + sum of all m) / (1 + sum of all n)
+
+    The delay slows it down, so it wants a larger learning rate than gossip does.
+
+    Vogels et al., "RelaySum for Decentralized Deep Learning on Heterogeneous Data", 2021.
+
+    Args:
+      tree: "binary" links i to i // 2, and "chain" links i to i - 1. Or a graph, as `from_graph`
+        takes one.
+    """
+
+    tree: Any = "binary"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tree, str):
+            check_choice("tree", self.tree, "binary", "chain")
+        else:
+            graph = self.tree if isinstance(self.tree, from_graph) else from_graph(self.tree)
+            object.__setattr__(self, "tree", graph.graph)
+
+    def check(self, size: int) -> None:
+        if (
+            edges := sum(route.real.sum() for route in self.topology_for(size).routes(size)) // 2
+        ) != size - 1:
+            raise UsageError(f"relay needs a tree, with {size - 1} edges; this graph has {edges}")
+
+    def links(self, size: int) -> np.ndarray:
+        return self.topology_for(size).links(size)
+
+    def init(self, me: Replica, workers: Workers) -> list[Tree]:
+        nothing = trees.zeros_like((me.params, jnp.float32(0)))
+        return [nothing for _ in self.topology_for(workers.size).routes(workers.size)]
+
+    def after_update(self, me: Replica, workers: Workers) -> Replica:
+        routes, mine = (
+            self.topology_for(workers.size).routes(workers.size),
+            (me.params, jnp.float32(1)),
+        )
+        arrived = []
+        for route in routes:
+            message = mine
+            for other, stored in zip(routes, me.state, strict=True):
+                message = trees.add(message, stored, own(other.sources != route.targets, workers))
+            arrived.append(trees.scale(route.receive(message, workers), own(route.real, workers)))
+        total, count = functools.reduce(trees.add, arrived, mine)
+        params = jax.tree.map(lambda x: x / count.astype(x.dtype), total)
+        return me.replace(params=params, state=arrived)
+
+    def topology_for(self, size: int) -> from_graph:
+        if not isinstance(self.tree, str):
+            return from_graph(self.tree)
+        return from_graph(
+            [(i, i // 2 if self.tree == "binary" else max(i - 1, 0)) for i in range(size)]
+        )

@@ -1,0 +1,109 @@
+"""Fixed topologies, from a graph or a matrix."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxsgd.errors import UsageError, check_choice, check_whole
+from jaxsgd.topologies.base import Topology
+
+
+def metropolis(size: int, edges: Iterable[tuple[int, int]]) -> np.ndarray:
+    """W_ij = 1 / (1 + max(degree i, degree j)) on each edge, and the rest on the diagonal."""
+    linked = _adjacency(size, edges)
+    linked |= linked.T
+    degrees = linked.sum(1)
+    weights = linked / (1 + np.maximum.outer(degrees, degrees))
+    return weights + np.diag(1 - weights.sum(1))
+
+
+def _adjacency(size: int, edges: Iterable[tuple[int, int]]) -> np.ndarray:
+    linked = np.zeros((size, size), bool)
+    for sender, receiver in edges:
+        linked[receiver, sender] = sender != receiver
+    return linked
+
+
+@dataclasses.dataclass(frozen=True)
+class torus(Topology):
+    """A grid that wraps around, as near to square as N allows, with Metropolis weights."""
+
+    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+        rows = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
+        grid = np.arange(size).reshape(rows, -1)
+        rolled = (np.roll(grid, 1, axis) for axis in (0, 1))
+        return metropolis(size, [e for to in rolled for e in zip(grid.flat, to.flat, strict=True)])
+
+
+@dataclasses.dataclass(frozen=True)
+class star(Topology):
+    """Worker 0 is linked to every other, with Metropolis weights."""
+
+    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+        return metropolis(size, [(0, leaf) for leaf in range(size)])
+
+
+@dataclasses.dataclass(frozen=True)
+class from_graph(Topology):
+    """Metropolis weights on a graph. Its edge weights and self-loops are ignored.
+
+    In a directed graph, each worker gives equal shares to itself and to its targets. In general
+    only `push_sum` can use that.
+
+    Args:
+      graph: a NetworkX graph, whose nodes become workers in order, or pairs of worker numbers.
+      directed: whether those pairs are (sender, receiver).
+    """
+
+    graph: Any
+    directed: bool = False
+
+    def __post_init__(self) -> None:
+        graph = self.graph
+        if hasattr(graph, "edges"):
+            number = {node: position for position, node in enumerate(graph.nodes)}
+            object.__setattr__(self, "directed", graph.is_directed())
+            last = (len(number) - 1,) * 2  # a self-loop, to keep a node that has no edges
+            graph = [*((number[a], number[b]) for a, b in graph.edges()), last]
+        if not np.iterable(graph) or {np.shape(edge) for edge in graph} != {(2,)}:
+            raise UsageError(
+                f"graph must be a NetworkX graph or pairs like [(0, 1)], not {graph!r}"
+            )
+        for node in np.ravel(graph).tolist():
+            check_whole("each worker in a graph", node, least=0)
+        check_choice("directed", self.directed, True, False)
+        object.__setattr__(self, "graph", tuple((int(a), int(b)) for a, b in graph))
+
+    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+        if (nodes := np.max(self.graph) + 1) != size:
+            raise UsageError(f"the graph has {nodes} nodes, but there are {size} workers")
+        if not self.directed:
+            return metropolis(size, self.graph)
+        shares = _adjacency(size, self.graph) + np.eye(size)
+        return shares / shares.sum(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class from_matrix(Topology):
+    """W as given. Its rows must sum to 1, or, for `push_sum` only, its columns."""
+
+    weights: Any
+
+    def __post_init__(self) -> None:
+        try:
+            weights = np.asarray(self.weights, float)
+        except (ValueError, TypeError):
+            weights = np.empty(0)
+        if weights.ndim != 2 or weights.shape[0] != weights.shape[1] or not weights.size:
+            raise UsageError("weights must be a square matrix of numbers")
+        object.__setattr__(self, "weights", tuple(map(tuple, weights.tolist())))
+        if not any(self.traits(len(weights))[:2]):
+            sums = weights.sum(1)
+            row = abs(sums - 1).argmax()
+            raise UsageError(f"row {row} of the matrix sums to {sums[row]:.9g}; it must sum to 1")
+
+    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+        return np.array(self.weights)

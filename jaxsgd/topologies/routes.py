@@ -1,0 +1,71 @@
+"""From a mixing matrix to as few permutes as can carry it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.sparse import csgraph, csr_array
+
+from jaxsgd import trees
+from jaxsgd.errors import UsageError
+from jaxsgd.trees import Tree
+from jaxsgd.workers import Workers
+
+MOST_PERMUTES = 256  # in one program; compiling more takes minutes
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """One permute: worker i hears worker `sources[i]`, and gives it the weight `weights[i]`.
+
+    Where `real` is false, the link only completes the permutation, and its weight is 0.
+    """
+
+    sources: np.ndarray
+    weights: np.ndarray | jax.Array
+    real: np.ndarray
+
+    @property
+    def targets(self) -> np.ndarray:
+        return np.argsort(self.sources)
+
+    def receive(self, message: Tree, workers: Workers) -> Tree:
+        if not self.real.all():
+            workers.adjust_payload(-trees.nbytes(message), own(~self.real, workers))
+        return workers.permute(message, self.sources)
+
+
+def own(values: np.ndarray | jax.Array, workers: Workers) -> jax.Array:
+    """This worker's entry, as a constant if all are equal."""
+    if isinstance(values, np.ndarray) and (values == values[0]).all():
+        return jnp.asarray(values[0].item())
+    return jnp.asarray(values)[workers.index]
+
+
+def decompose(matrix: np.ndarray) -> list[Route]:
+    """Pads the links until all workers have k in and k out, and peels off k perfect matchings."""
+    size = len(matrix)
+    weights = matrix * (1 - np.eye(size))
+    links = (weights > 0).astype(int)
+    degree = max(links.sum(0).max(), links.sum(1).max())
+    check_permutes(degree)
+    receivers, senders = (np.repeat(np.arange(size), degree - links.sum(axis)) for axis in (1, 0))
+    # The roll keeps workers from being padded with themselves, where that is possible.
+    np.add.at(links, (receivers, np.roll(senders, np.bincount(senders, minlength=1).max())), 1)
+    routes = []
+    for _ in range(degree):
+        sources = csgraph.maximum_bipartite_matching(csr_array(links), perm_type="column")
+        chosen = np.arange(size), sources
+        routes.append(Route(sources, weights[chosen], weights[chosen] > 0))
+        links[chosen] -= 1
+        weights[chosen] = 0
+    return routes
+
+
+def check_permutes(count: int) -> None:
+    if count > MOST_PERMUTES:
+        raise UsageError(
+            f"this topology needs {count:,} different permutes, and the limit is {MOST_PERMUTES}; "
+            "use fewer workers, or a sparser topology such as one_peer()"
+        )
