@@ -32,7 +32,7 @@ def test_help_lists_keys_configs_and_names(capsys):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_makes_a_plan(name):
     config = read_config(name)
-    config.dataset = "digits"
+    config.dataset, config.data_dir = "digits", None
     assert make_plan(Settings.from_config(config)).stepper.size == config.workers
 
 

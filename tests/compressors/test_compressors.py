@@ -67,6 +67,10 @@ def test_the_number_of_collectives_does_not_grow_with_the_layers(text):
         (adaptive_threshold(capacity=0.1), 4 * 60 + 4, 2),
         (powersgd(2), 4 * 2 * 50, 4 / 3),
         (powersgd(6), 4 * 600, 4 / 3),
+        (jaxsgd.sign(), 75 + 4, 2),
+        (jaxsgd.random_k(0.1), 4 * 60, 4 / 3),
+        (jaxsgd.quantize(2), 150 + 8, 2),
+        (jaxsgd.quantize(8), 600 + 8, 2),
     ],
     ids=str,
 )
@@ -143,6 +147,47 @@ def test_powersgd_is_exact_at_its_rank():
 def test_powersgd_on_many_workers_is_one_worker_fed_their_mean():
     alone = outputs(powersgd(2), GRADIENTS.mean(1, keepdims=True))[0]
     assert_close(outputs(powersgd(2), GRADIENTS)[0], alone, 1e-4)
+
+
+V = np.float32([3, -1, 0, 4])
+
+
+def draws(compressor, values=V, count=4000):
+    """What one worker's message stands for, on many steps."""
+
+    def one(step):
+        workers = jaxsgd.Workers(1, step=step).alone()
+        return compressor.decode(compressor.encode(values, (), workers)[0], values, workers)
+
+    return np.asarray(jax.jit(lambda: jax.lax.map(one, jnp.arange(count)))())
+
+
+def test_sign_and_its_error():
+    (q,) = draws(jaxsgd.sign(), count=1)
+    assert q.tolist() == [2, -2, 2, 2]
+    assert ((V - q) ** 2).sum() == (V**2).sum() - abs(V).sum() ** 2 / 4
+
+
+@pytest.mark.parametrize(
+    ("compressor", "unbiased", "squared_error"),
+    [
+        (jaxsgd.random_k(0.25), False, 26 * 0.75),
+        (jaxsgd.random_k(0.5, error_feedback=False), True, 26),
+        (jaxsgd.quantize(2), True, 6),
+        (jaxsgd.quantize(2, error_feedback=True), False, 4.875),
+    ],
+    ids=str,
+)
+def test_the_mean_and_the_error_of_random_compressors(compressor, unbiased, squared_error):
+    q = draws(compressor)
+    assert (abs(q.mean(0) - V).max() < 0.15) == unbiased
+    assert ((q - V) ** 2).sum(1).mean() == pytest.approx(squared_error, rel=0.04)
+
+
+def test_each_run_of_512_has_its_own_step_size():
+    values = np.float32(np.r_[GRADIENTS[0, 0].ravel()[:512], 1e-3 * GRADIENTS[0, 1].ravel()])
+    (q,) = draws(jaxsgd.quantize(8), values, count=1)
+    assert abs(q - values)[512:].max() <= abs(values[512:]).max() / 127
 
 
 @pytest.mark.parametrize(("rank", "published"), [(1, 243), (2, 136), (4, 72)])

@@ -4,12 +4,11 @@ import sys
 
 import jax
 import numpy as np
-import optax
 
 import jaxsgd
 from tests.support import reference
 from tests.support.running import Problem, assert_close, flat, step_function
-from tests.support.table import SCHEMES, build, tolerance
+from tests.support.table import SCHEMES, build, optimizer_for, tolerance
 
 coordinator, processes, own = (argument.split("=")[1] for argument in sys.argv[1:])
 jax.config.update("jax_enable_x64", True)
@@ -17,7 +16,7 @@ jaxsgd.connect(coordinator, int(processes), int(own))
 problem = Problem(4, np.float64)
 
 for text, rule in SCHEMES.items():
-    tx = jaxsgd.distribute(optax.sgd(0.05, momentum=0.9), build(text), 4)
+    tx = jaxsgd.distribute(optimizer_for(text), build(text), 4)
 
     def run(a, b, tx=tx):
         first = problem.start, tx.init(problem.start)

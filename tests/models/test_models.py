@@ -13,6 +13,7 @@ from jaxsgd.expressions import choose
         ("mlp(hidden=(100,))", (28, 28, 1), 79_510),
         ("cnn()", (28, 28, 1), 431_080),
         ("resnet20()", (32, 32, 3), 272_474),
+        ("resnet20(norm='group')", (32, 32, 3), 272_474),
         ("resnet18()", (32, 32, 3), 11_173_962),
         ("resnet50()", (224, 224, 3), 23_528_522),
         ("alexnet()", (224, 224, 3), 23_490_378),
@@ -24,3 +25,6 @@ def test_published_parameter_counts(text, shape, parameters):
     logits, variables = jax.eval_shape(model.init_with_output, jax.random.key(0), x)
     assert logits.shape == (2, 10)
     assert trees.size(variables["params"]) == parameters
+    assert ("batch_stats" in variables) == (
+        text.startswith(("resnet", "x")) and "group" not in text
+    )

@@ -3,7 +3,6 @@
 import flax.serialization
 import jax
 import numpy as np
-import optax
 import pytest
 
 import jaxsgd
@@ -11,7 +10,7 @@ from jaxsgd import expressions
 from tests.support import reference
 from tests.support.collectives import bytes_on_the_network, executions
 from tests.support.running import WAYS, Problem, assert_close, flat, history, stack, step_function
-from tests.support.table import SCHEMES, build, tolerance
+from tests.support.table import SCHEMES, build, optimizer_for, tolerance
 
 STEPS = 7
 every_scheme = pytest.mark.parametrize("text", SCHEMES)
@@ -27,7 +26,7 @@ def test_the_table_has_every_scheme_topology_and_compressor():
 @pytest.mark.parametrize("workers", [1, 2, 5])
 def test_it_agrees_with_a_numpy_loop(text, workers, float64):
     problem = Problem(workers, np.float64)
-    tx, seen = history(build(text, workers), problem, STEPS)
+    tx, seen = history(build(text, workers), problem, STEPS, optimizer_for(text))
     expected = reference.Simulation(problem).run(SCHEMES[text], STEPS)
     assert_close(flat(seen[-1][0]), expected.x, 1e-10)
     result = expected.x.mean(0) if expected.result is None else expected.result
@@ -36,7 +35,8 @@ def test_it_agrees_with_a_numpy_loop(text, workers, float64):
 
 @every_scheme
 def test_it_gives_one_result_in_every_way_of_running(text):
-    runs = [history(build(text, 6), Problem(6), STEPS, way=way)[1][-1] for way in WAYS]
+    scheme, optimizer = build(text, 6), optimizer_for(text)
+    runs = [history(scheme, Problem(6), STEPS, optimizer, way)[1][-1] for way in WAYS]
     for params, state in runs[1:]:
         assert_close(params, runs[0][0], tolerance(text, 2e-5))
         assert jaxsgd.bytes_sent(state) == jaxsgd.bytes_sent(runs[0][1])
@@ -46,7 +46,7 @@ def test_it_gives_one_result_in_every_way_of_running(text):
 @every_scheme
 def test_it_is_traced_once_resumes_exactly_and_counts_what_it_sends(text):
     problem, traces = Problem(4), []
-    tx = jaxsgd.distribute(optax.adam(0.05), build(text), 4)
+    tx = jaxsgd.distribute(optimizer_for(text), build(text), 4)
 
     def step(*arguments):
         traces.append(arguments)

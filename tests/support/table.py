@@ -2,9 +2,11 @@
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxsgd.expressions import choose
 from tests.support import reference as ref
+from tests.support import reference_field as field
 
 SCHEMES = {
     "local()": ref.local,
@@ -41,6 +43,32 @@ SCHEMES = {
     "group_powersgd(1, GROUPS, 1, 2, sync='difference')": lambda s: ref.group_powersgd(
         1, min(2, s.n), 1, 2, "difference"
     )(s),
+    "gossip(torus())": ref.gossip(field.torus),
+    "gossip(star())": ref.gossip(field.star),
+    "gossip(exponential())": ref.gossip(field.exponential),
+    "gossip(one_peer(), every=2)": ref.gossip(field.one_peer, 2),
+    "gossip(random_matching())": ref.gossip(field.random_matching),
+    "gossip(from_matrix(MATRIX))": ref.gossip(field.path),
+    "gossip(lossy(ring(), 0.3))": ref.gossip(field.lossy(ref.ring, 0.3)),
+    "choco(ring(), sign(), 0.45)": field.choco(field.sign, 0.45),
+    "choco(ring(), quantize(2), 0.2)": field.choco(field.quantize(2, shrunk=True), 0.2),
+    "push_sum(lossy(from_graph(EDGES, directed=True), 0.3))": lambda s: field.push_sum(
+        field.lossy(field.directed_mix, 0.3, symmetric=s.n < 3)
+    )(s),
+    "gradient_tracking(one_peer())": field.gradient_tracking(field.one_peer),
+    "exact_diffusion(ring())": field.exact_diffusion,
+    "quasi_global(ring())": field.quasi_global,
+    "relay()": field.relay,
+    "elastic(every=2)": field.elastic(2),
+    "diloco(every=3, compressor=sign())": field.diloco(3, send=ref.with_feedback(field.sign)),
+    "diloco(every=4, fragments=2, delay=1)": field.diloco(4, parts=[[1], [0, 2, 3]], delay=1),
+    "slowmo(push_sum(from_graph(EDGES, directed=True)), every=3)": field.diloco(
+        3, 1.0, 0.5, False, field.push_sum(field.directed_mix)
+    ),
+    "fedavg(every=3, prox=0.5)": field.federated(3, prox=0.5),
+    "scaffold(every=2)": field.federated(2, scaffold=True),
+    "sparta(0.2)": field.sparta(0.2),
+    "demo(k=3, chunk=5)": field.demo(3, 5),
 }
 
 COMPRESSORS = {
@@ -51,6 +79,9 @@ COMPRESSORS = {
     "adaptive_threshold(0.1)": ref.with_feedback(ref.adaptive_threshold(0.1)),
     "adaptive_threshold(0.1, capacity=0.3)": ref.with_feedback(ref.adaptive_threshold(0.1, 0.3)),
     "powersgd(2)": ref.with_feedback(ref.powersgd(2)),
+    "sign()": ref.with_feedback(field.sign),
+    "random_k(0.25)": ref.with_feedback(field.random_k(0.25)),
+    "quantize(4)": field.quantize(4),
 }
 for compressor, send in COMPRESSORS.items():
     SCHEMES[f"allreduce({compressor})"] = ref.compressed_allreduce(send)
@@ -63,8 +94,20 @@ def periods(workers):
 
 def build(text, workers=4):
     """The scheme, with the arguments that depend on the number of workers filled in."""
-    text = text.replace("PERIODS", str(periods(workers))).replace("GROUPS", str(min(2, workers)))
+    arguments = {
+        "PERIODS": periods(workers),
+        "GROUPS": min(2, workers),
+        "MATRIX": field.path(np.eye(workers), 0).tolist(),
+        "EDGES": field.directed(workers),
+    }
+    for name, value in arguments.items():
+        text = text.replace(name, str(value))
     return choose(text).value
+
+
+def optimizer_for(text):
+    """The one that the reference loops use."""
+    return optax.sgd(ref.RATE, None if text.startswith("quasi_global") else ref.MOMENTUM)
 
 
 def tolerance(text, otherwise):
