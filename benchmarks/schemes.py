@@ -15,10 +15,9 @@ from pathlib import Path
 
 import jax
 import measuring
-import numpy as np
 
 from jaxsgd.config import Settings
-from jaxsgd.training.feed import place_feed
+from jaxsgd.training.feed import supply_for
 from jaxsgd.training.plan import make_plan
 from jaxsgd.training.step import Program
 
@@ -39,6 +38,26 @@ SCHEMES = [
     "allreduce(threshold(0.05))",
     "share_updates(adaptive_threshold())",
     "allreduce(powersgd(rank=2))",
+    "allreduce(sign())",
+    "allreduce(random_k(0.01))",
+    "allreduce(quantize(4))",
+    "gossip(torus())",
+    "gossip(one_peer())",
+    "gossip(random_matching())",
+    "gossip(lossy(ring(), 0.1))",
+    "choco(ring(), sign(), 0.45)",
+    "push_sum(one_peer())",
+    "gradient_tracking(ring())",
+    "exact_diffusion(ring())",
+    "quasi_global(ring())",
+    "relay()",
+    "elastic(every=8)",
+    "slowmo(gossip(ring()), every=8)",
+    "diloco(every=8)",
+    "sparta()",
+    "demo()",
+    "fedavg(every=8)",
+    "scaffold(every=8)",
 ]
 STEPS = {"mlp": 64, "cnn": 8}
 
@@ -48,8 +67,8 @@ def timer(model: str, scheme: str, dataset: Path) -> Callable[[], float]:
     optimizer = "sgd()" if scheme.startswith("quasi_global") else "sgd(momentum=0.9)"
     common = {"batch_size": 64, "learning_rate": 1e-3, "optimizer": optimizer}
     plan = make_plan(Settings(dataset=dataset, model=model, scheme=scheme, **common))
-    program, feed = Program(plan), place_feed(plan)
-    stack = program.advance(program.first(np.uint32(0)), feed, 1)
+    program, (feed, _) = Program(plan), next(supply_for(plan).feeds(0, 1))
+    stack = program.advance(program.start(), feed, 1)
 
     def seconds() -> float:
         nonlocal stack

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxsgd import trees
 from jaxsgd.compressors.adaptive_threshold import adaptive_threshold
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.compressors.cast import cast
@@ -11,10 +12,10 @@ from jaxsgd.compressors.quantize import quantize
 from jaxsgd.compressors.random_k import random_k
 from jaxsgd.compressors.sign import sign
 from jaxsgd.compressors.sparse import threshold, top_k
-from jaxsgd.data.partitions import Partition, dirichlet, full, iid, shards
+from jaxsgd.data.partitions import Partition, contiguous, dirichlet, full, iid, shards
 from jaxsgd.distribute import distribute
 from jaxsgd.errors import RunError, UsageError
-from jaxsgd.placement import spread
+from jaxsgd.placement import replicate, spread
 from jaxsgd.schemes.allreduce import allreduce
 from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.schemes.chain import chain
@@ -49,6 +50,7 @@ from jaxsgd.workers import Workers
 
 if TYPE_CHECKING:
     from jaxsgd.config import default_config, read_config
+    from jaxsgd.data.arrays import from_arrays
     from jaxsgd.expressions import register
     from jaxsgd.hosts.connecting import connect
     from jaxsgd.loading import load
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
     from jaxsgd.models.cnn import cnn
     from jaxsgd.models.mlp import mlp
     from jaxsgd.models.resnet import resnet18, resnet20, resnet50
+    from jaxsgd.models.transformer import transformer
     from jaxsgd.models.xception import xception
     from jaxsgd.synflow import synflow_score
     from jaxsgd.training.loop import train
@@ -77,11 +80,15 @@ _LAZY = {
     "resnet18": "models.resnet",
     "resnet20": "models.resnet",
     "resnet50": "models.resnet",
+    "from_arrays": "data.arrays",
+    "transformer": "models.transformer",
     "xception": "models.xception",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("jaxsgd.testing")
     if name not in _LAZY:
         raise AttributeError(f"module 'jaxsgd' has no attribute {name!r}")
     return getattr(importlib.import_module(f"jaxsgd.{_LAZY[name]}"), name)

@@ -5,12 +5,13 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict, FieldReference
+from ml_collections import ConfigDict
 
+from jaxsgd.data.dataset import Dataset
 from jaxsgd.errors import UsageError, check_choice, check_number, check_whole, first_line, unknown
 
 
@@ -22,12 +23,17 @@ def _key(default: Any, kind: type, meaning: str) -> Any:
 class Settings:
     """A checked config. Keys of kind `object` take a Python object, or a call written as text."""
 
-    dataset: Any = _key("digits", object, "a name, tfds:NAME, an image folder or an .npz file")
+    dataset: Any = _key("digits", object, "a name, tfds:NAME, an image folder, .npz or text")
     data_dir: Any = _key(None, object, "where a named data set is read from, or downloaded to")
-    partition: Any = _key("iid()", object, "how the examples are dealt to workers")
+    partition: Any = _key(None, object, "unset: iid(), or contiguous() for text")
     augment: bool = _key(False, bool, "crop and flip training images at random")
     image_size: int | None = _key(None, int, "resize images to this height and width")
+    context: int = _key(64, int, "for text: the bytes in an example")
+    validation: float = _key(0.0, float, "hold out this share of the training data, to evaluate on")
+    stream: bool | None = _key(None, bool, "feed batches ahead; unset: if the data is too large")
     model: Any = _key("mlp()", object, "its input shape and classes come from the data")
+    init_from: Any = _key(None, object, "first weights: a run's folder, or Flax variables")
+    loss: Any = _key(None, object, "a function of outputs and targets; unset: cross-entropy")
     workers: int = _key(8, int, "the number of replicas")
     clients: int | None = _key(None, int, "the population that a federated scheme samples from")
     devices: int | None = _key(None, int, "unset: the best number that divides workers")
@@ -43,12 +49,15 @@ class Settings:
     eval_every: int | None = _key(None, int, "in steps; unset: each epoch, or 20 times if fewer")
     eval_workers: bool = _key(False, bool, "also test each worker's own model")
     checkpoint_every: int | None = _key(None, int, "in steps; unset: about once a minute")
+    callback: Any = _key(None, object, "given each row and the model; a true result ends the run")
     seed: int = _key(0, int, "decides the first weights, the batches and all else")
 
     def __post_init__(self) -> None:
         for key in dataclasses.fields(self):
             value = getattr(self, key.name)
-            if key.metadata["kind"] is int and not (value is None and key.default is None):
+            if value is None and key.default is None:
+                continue
+            if key.metadata["kind"] is int:
                 check_whole(key.name, value, least=0 if key.name == "seed" else 1)
             if key.metadata["kind"] is bool:
                 check_choice(key.name, value, True, False)
@@ -56,9 +65,15 @@ class Settings:
         check_number("learning_rate", self.learning_rate, "[0, inf)")
         check_number("weight_decay", self.weight_decay, "[0, inf)")
         check_choice("precision", self.precision, "float32", "bfloat16", "float16")
-        for name in ("dataset", "data_dir"):
-            if not isinstance(value := getattr(self, name), str | os.PathLike | None):
-                raise UsageError(f"{name} must be a name or a path, not {value!r}")
+        check_number("validation", self.validation, "[0, 1)")
+        for name, kinds, wanted in [
+            ("dataset", str | os.PathLike | Dataset, "a name, a path or from_arrays(...)"),
+            ("data_dir", str | os.PathLike | None, "a path"),
+            ("loss", Callable | None, "a function, set in a config file or from Python"),
+            ("callback", Callable | None, "a function, set in a config file or from Python"),
+        ]:
+            if not isinstance(value := getattr(self, name), kinds):  # type: ignore[arg-type]
+                raise UsageError(f"{name} must be {wanted}, not {value!r:.80}")
 
     @classmethod
     def from_config(cls, config: ConfigDict | Mapping[str, Any]) -> "Settings":
@@ -73,10 +88,32 @@ class Settings:
 KEYS = {key.name: key for key in dataclasses.fields(Settings)}
 
 
+class _Config(ConfigDict):
+    """Keeps values as they are given, for the checks above, and remembers which were set."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            {name: key.default for name, key in KEYS.items()}, type_safe=False, convert_dict=False
+        )
+        self.__dict__["_assigned"] = set()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.__dict__.get("_assigned", set()).add(key)
+        super().__setitem__(key, value)
+
+
 def default_config() -> ConfigDict:
     """Every key with its default, for a config file's `get_config()` to override."""
-    # Untyped, so that any value gets through to the checks above and their messages.
-    return ConfigDict({name: FieldReference(key.default, object) for name, key in KEYS.items()})
+    return _Config()
+
+
+def assigned(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that somebody has set, even if to their defaults."""
+    return (
+        {key: config[key] for key in vars(config).get("_assigned", config)}
+        if isinstance(config, ConfigDict)
+        else dict(config)
+    )
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -112,6 +149,6 @@ def read_config(name: str) -> ConfigDict:
     if not isinstance(config, ConfigDict | Mapping):
         raise UsageError(f"{file} must define get_config(), and that must return the config")
     merged = default_config()
-    for key, value in config.items():
+    for key, value in assigned(config).items():
         merged[key] = value
     return merged

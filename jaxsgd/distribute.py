@@ -87,6 +87,10 @@ class Stepper:
         me = self._replica(params, state)
         return self.scheme.result(me), self.scheme.metrics(me)
 
+    def blank(self) -> Replica:
+        """A replica that holds nothing, for asking a scheme about a step ahead of time."""
+        return Replica(None, None, self.optimizer.init, None)
+
     def _replica(self, params: Tree, state: State) -> Replica:
         return Replica(params, state.optimizer, self.optimizer.init, state.scheme)
 

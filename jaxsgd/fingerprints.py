@@ -20,13 +20,16 @@ _LIBRARIES = ("jax", "jaxlib", "jaxsgd", "flax", "optax", "numpy", "scipy")
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: Any, containers: bool = True) -> str:
     """Covers the value's data, its code, and the user's code and constants that this refers to.
 
     Comments, docstrings, line numbers and file names are left out. Libraries count by name.
+    Without `containers`, so are the contents of the lists, dicts and sets that the code refers to.
     """
     owner = _package(value if inspect.isroutine(value) or inspect.isclass(value) else type(value))
-    return hashlib.sha256(repr(list(_Walk(owner).parts(value))).encode()).hexdigest()[:8]
+    return hashlib.sha256(repr(list(_Walk(owner, containers).parts(value))).encode()).hexdigest()[
+        :8
+    ]
 
 
 def _package(value: Any) -> str:
@@ -35,8 +38,8 @@ def _package(value: Any) -> str:
 
 
 class _Walk:
-    def __init__(self, owner: str) -> None:
-        self._owner = owner
+    def __init__(self, owner: str, containers: bool) -> None:
+        self._owner, self._ignored = owner, () if containers else (list, dict, set)
         self._seen: dict[int, Any] = {}
 
     def parts(self, value: Any) -> Iterator[str]:
@@ -103,6 +106,9 @@ class _Walk:
         used = [function.__globals__[name] for name in names if name in function.__globals__]
         modules = [x for x in (*used, *captured) if inspect.ismodule(x) and self._is_users(x)]
         used += [vars(m)[name] for m in modules for name in names if name in vars(m)]
+        used, captured = (
+            [x for x in xs if not isinstance(x, self._ignored)] for xs in (used, captured)
+        )
         constants = [
             constant
             for code in codes

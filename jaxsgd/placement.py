@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -67,6 +68,23 @@ def spread(
     return spread_function
 
 
+def replicate(tree: Any, workers: int) -> Any:
+    """A stack with a copy of `tree` for each worker."""
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (workers, *jnp.shape(x))), tree)
+
+
+def place(piece: Callable[[int], Any], sharding: NamedSharding) -> Any:
+    """Joins `piece(d)` of each device d along the leading axis. A host makes only its own."""
+    devices = list(sharding.mesh.devices)
+    local = [jax.device_put(piece(devices.index(d)), d) for d in sharding.mesh.local_devices]
+
+    def join(*pieces: jax.Array) -> jax.Array:
+        shape = (len(devices) * len(pieces[0]), *pieces[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+
+    return jax.tree.map(join, *local)
+
+
 # `spread` leaves the plain name unbound: a `pmean` over it would reach only some of the workers.
 def device_axis(axis_name: Any) -> str:
     return f"{axis_name}/device"
@@ -94,7 +112,7 @@ def _choose_devices(workers: int, count: int | None) -> list[Any]:
     # Each host device brings a thread, and idle threads slow the others down. So there are spare
     # ones only for somebody who sets their number, and may want to try another.
     cores, share = _cores(), workers // processes
-    _split_cpu(max(count, 8) if count else _filling(share, cores) or cores)
+    split_cpu(max(count, 8) if count else _filling(share, cores) or cores)
     local = [jax.local_devices(process) for process in range(processes)]
     usable = [n * processes for n in range(1, min(map(len, local)) + 1) if share % n == 0]
     on_cpu = local[0][0].platform == "cpu"
@@ -117,7 +135,7 @@ def _filling(workers: int, cores: int) -> int | None:
     return next((n for n in range(cores, 4 * cores) if workers % n == 0), None)
 
 
-def _split_cpu(devices: int) -> None:
+def split_cpu(devices: int) -> None:
     """Asks for host devices, unless the user has chosen their number or JAX has started."""
     flags = os.environ.get("XLA_FLAGS", "")
     if "xla_cpu_collective" not in flags:  # by default, a worker that is 40 s late ends the run

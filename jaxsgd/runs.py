@@ -25,7 +25,7 @@ Row = dict[str, Any]
 
 _OURS = ("metrics.jsonl", "model.npz", "curves.png", "partition.png", "checkpoints", "tensorboard")
 # These do not change the result. The data counts by its content, and epochs by their steps.
-_NOT_IDENTITY = ("dataset", "data_dir", "epochs", "devices", "checkpoint_every")
+_NOT_IDENTITY = ("dataset", "data_dir", "stream", "epochs", "devices", "checkpoint_every")
 
 
 def describe(settings: dict[str, Any], steps: int, data: Row, devices: list[str]) -> Row:
@@ -124,6 +124,7 @@ class RunFolder:
 
     def variables(self) -> Tree:
         """The model of the last metric row."""
+        self.record()
         try:
             return read_variables(self._model)
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
@@ -140,6 +141,18 @@ class RunFolder:
 def read_variables(file: Path) -> Tree:
     with np.load(file, allow_pickle=False) as arrays:
         return unflatten_dict(dict(arrays), sep="/")
+
+
+def score_name(row: Row) -> str:
+    """The figure that a run is judged by: its accuracy if it has one, and otherwise its loss."""
+    names = (f"{held}_{name}" for name in ("accuracy", "loss") for held in ("test", "validation"))
+    return next(name for name in names if name in row)
+
+
+def training_seconds(rows: list[Row], samples_per_step: int) -> np.ndarray:
+    """Up to each row, without compilation, evaluation and saving."""
+    steps = np.diff([row["step"] for row in rows], prepend=0)
+    return np.cumsum(steps * samples_per_step / [row["samples_per_second"] for row in rows])
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxsgd.errors import UsageError
 from jaxsgd.trees import Tree
@@ -28,9 +27,12 @@ def advance(counter: jax.Array, amount: int, times: jax.Array | int = 1) -> jax.
     """counter + amount * times, modulo 2**64, so that `amount` may be negative."""
     high, low = map(np.uint32, divmod(amount % 2**64, 2**32))
     times = jnp.asarray(times, jnp.uint32)
+    # The high word of low * times, from 16-bit halves: not every accelerator has wider integers.
+    (a, b), (c, d) = ((word >> 16, word & 0xFFFF) for word in (low, times))
+    middle = a * d + (b * d >> 16)
+    spill = a * c + (middle >> 16) + ((middle & 0xFFFF) + b * c >> 16)
     total = counter[0] + low * times
-    carry = (total < counter[0]).astype(jnp.uint32)
-    return jnp.stack([total, counter[1] + high * times + lax.mulhi(low, times) + carry])
+    return jnp.stack([total, counter[1] + high * times + spill + (total < counter[0])])
 
 
 def bytes_sent(state: Tree) -> int | float:

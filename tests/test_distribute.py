@@ -11,7 +11,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import jaxsgd
 from jaxsgd import distribute, gossip, local_sgd, ring
-from tests.support.running import WAYS, Problem, assert_close, final, flat, stack, step_function
+from jaxsgd.testing import Problem
+from tests.support.running import WAYS, assert_close, final, flat, stack, step_function
 
 OPTIMIZERS = {
     "adamw": optax.adamw(0.1),

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import jaxsgd
 from jaxsgd import Workers
+from jaxsgd.testing import collectives
 from jaxsgd.traffic import Traffic, advance
-from tests.support.collectives import collectives
 from tests.support.running import WAYS, assert_close, stack
 
 

@@ -27,27 +27,43 @@ class Split(NamedTuple):
         return jax.tree.map(lambda array: array[rows], self)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
     """Training and test examples.
 
     Attributes:
       classes: the label that each class index stands for.
-      mean, deviation: of the training inputs, for each channel.
+      mean, deviation: of the training inputs, for each channel; None leaves inputs as they are.
       fingerprint: a hash of the content, wherever and however it was stored.
     """
 
     train: Split
     test: Split
     classes: list[Any]
-    mean: list[float]
-    deviation: list[float]
+    mean: list[float] | None
+    deviation: list[float] | None
     fingerprint: str
+    is_text: bool = False
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {self.train.size:,} training and {self.test.size:,} test examples>"
+
+    @property
+    def shape(self) -> Tree:
+        """Of one example's inputs."""
+        return jax.tree.map(lambda array: array.shape[1:], self.train.inputs)
 
     def facts(self) -> dict[str, Any]:
         """All but the examples, as JSON values."""
         facts = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)[2:]}
-        return {**facts, "shape": self.train.inputs.shape[1:]}
+        return {**facts, "shapes": [x.shape[1:] for x in jax.tree.leaves(self.train.inputs)]}
+
+    def validating(self, fraction: float) -> "Dataset":
+        """With that share of the training examples in place of the test set, whatever the seed."""
+        size = self.train.size
+        rows = np.arange(size) if self.is_text else np.random.default_rng(0).permutation(size)
+        kept, held = map(np.sort, np.split(rows, [size - max(1, round(fraction * size))]))
+        return dataclasses.replace(self, train=self.train.take(kept), test=self.train.take(held))
 
 
 def labelled(x_train: np.ndarray, y_train: Any, x_test: np.ndarray, y_test: Any) -> Dataset:
@@ -63,16 +79,16 @@ def labelled(x_train: np.ndarray, y_train: Any, x_test: np.ndarray, y_test: Any)
             f"training examples have shape {x_train.shape[1:]} and test examples "
             f"{x_test.shape[1:]}; give both the same shape"
         )
-    classes, train_targets, test_targets = _number_classes(np.asarray(y_train), np.asarray(y_test))
+    classes, train_targets, test_targets = number_classes(np.asarray(y_train), np.asarray(y_test))
     train, test = Split(x_train, train_targets), Split(x_test, test_targets)
-    return Dataset(train, test, classes, *_moments(x_train), fingerprint((train, test)))
+    return Dataset(train, test, classes, *moments(x_train), fingerprint((train, test)))
 
 
 def fingerprint(arrays: Tree) -> str:
     digest = hashlib.sha256()
     for array in jax.tree.leaves(arrays):
         digest.update(f"{array.dtype}{array.shape}".encode())
-        for piece in _pieces(array):
+        for piece in _pieces(np.atleast_1d(array)):
             digest.update(np.ascontiguousarray(piece).view(np.uint8).data)
     return digest.hexdigest()[:16]
 
@@ -83,7 +99,7 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
     return (array[start : start + rows] for start in range(0, len(array), rows))
 
 
-def _moments(inputs: np.ndarray) -> tuple[list[float], list[float]]:
+def moments(inputs: np.ndarray) -> tuple[list[float], list[float]]:
     # Sums around a typical value, so that a large offset does not cancel a small spread.
     channels = inputs.shape[-1]
     centre = inputs[:16].reshape(-1, channels).mean(0, dtype=np.float64)
@@ -98,7 +114,7 @@ def _moments(inputs: np.ndarray) -> tuple[list[float], list[float]]:
     return mean.tolist(), np.where(deviation > 1e-7 * abs(mean), deviation, 1.0).tolist()
 
 
-def _number_classes(train: np.ndarray, test: np.ndarray) -> tuple[list, np.ndarray, np.ndarray]:
+def number_classes(train: np.ndarray, test: np.ndarray) -> tuple[list, np.ndarray, np.ndarray]:
     (train_names, train_index), (test_names, test_index) = (
         np.unique(labels, return_inverse=True) for labels in (train, test)
     )

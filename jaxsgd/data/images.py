@@ -23,6 +23,10 @@ def is_image_folder(folder: Path) -> bool:
     return any(child.name.strip().lower() in _TRAIN_NAMES for child in _subfolders(folder))
 
 
+def has_images(folder: Path) -> bool:
+    return any(_SUFFIX.search(name) for _, _, names in os.walk(folder) for name in names)
+
+
 def read_folder(folder: Path, image_size: int | None) -> Dataset:
     train, test = _split(folder, _TRAIN_NAMES), _split(folder, TEST_NAMES)
     files = [*train, *test]
@@ -96,19 +100,19 @@ def _split(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 def _subfolders(folder: Path) -> list[Path]:
     children = folder.iterdir() if folder.is_dir() else []
-    return sorted((c for c in children if c.is_dir() and _visible(c.name)), key=_order)
+    return sorted((c for c in children if c.is_dir() and is_visible(c.name)), key=_order)
 
 
 def _images(folder: Path) -> list[str]:
     files = []
     for parent, subfolders, names in os.walk(folder, followlinks=True):
-        subfolders[:] = filter(_visible, subfolders)
-        images = (n for n in names if _visible(n) and _SUFFIX.search(n))
+        subfolders[:] = filter(is_visible, subfolders)
+        images = (n for n in names if is_visible(n) and _SUFFIX.search(n))
         files += [os.path.join(parent, name) for name in images]
     return sorted(files, key=_order)
 
 
-def _visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
 
 

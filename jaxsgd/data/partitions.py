@@ -26,6 +26,14 @@ class iid(Partition):
 
 
 @dataclasses.dataclass(frozen=True)
+class contiguous(Partition):
+    """Cuts the examples in their order: each client gets one stretch of a text."""
+
+    def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
+        return np.array_split(np.arange(len(labels)), clients)
+
+
+@dataclasses.dataclass(frozen=True)
 class full(Partition):
     """Every client draws from all the examples, in an order of its own."""
 
@@ -89,7 +97,7 @@ class dirichlet(Partition):
 
 
 def _check_labels(labels: np.ndarray, pieces: int, noun: str) -> None:
-    if not isinstance(labels, np.ndarray) or labels.ndim != 1 or labels.dtype.kind == "f":
+    if labels.ndim != 1 or labels.dtype.kind == "f":
         raise UsageError("it needs one class label for each example; use iid()")
     if pieces > len(labels):
         raise UsageError(f"{pieces:,} {noun} are more than the {len(labels):,} training examples")

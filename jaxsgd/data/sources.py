@@ -6,16 +6,19 @@ import numpy as np
 
 from jaxsgd.data.cache import cached
 from jaxsgd.data.dataset import Dataset, labelled
-from jaxsgd.data.images import read_folder
+from jaxsgd.data.images import has_images, read_folder
 from jaxsgd.data.npz import read_npz
 from jaxsgd.data.official import SOURCES, read_official
+from jaxsgd.data.text import read_text, text_files
 from jaxsgd.data.tfds import read_tfds
 from jaxsgd.errors import UsageError, unknown
 
 NAMES = ("digits", *SOURCES)
 
 
-def read_dataset(dataset: str, data_dir: str | None = None, size: int | None = None) -> Dataset:
+def read_dataset(
+    dataset: str, data_dir: str | None = None, size: int | None = None, context: int = 64
+) -> Dataset:
     """Reads a named data set, or the one at a path. `size` is the `image_size` setting."""
     name, path = dataset.strip().lower().replace("-", "_"), Path(dataset.strip()).expanduser()
     folder = Path(data_dir.strip()).expanduser() if data_dir else None
@@ -30,11 +33,12 @@ def read_dataset(dataset: str, data_dir: str | None = None, size: int | None = N
     if folder and (folder / path).exists():
         path = folder / path
     if name and path.is_dir():
-        return read_folder(path, size)
+        texts = [] if has_images(path) else text_files(path)
+        return read_text(texts, context) if texts else read_folder(path, size)
     if path.is_file():
-        return read_npz(path)
+        return read_npz(path) if name.endswith(".npz") else read_text([path], context)
     if path.suffix or len(path.parts) > 1:
-        raise UsageError(f"dataset {dataset!r} does not exist; give an image folder or .npz file")
+        raise UsageError(f"dataset {dataset!r} does not exist; give images, an .npz file or text")
     raise unknown("dataset", dataset, [*NAMES, "tfds:NAME", "a path"])
 
 

@@ -25,4 +25,4 @@ class alexnet(Classifier):
         for _ in range(2):
             x = nn.Dropout(0.5, deterministic=not train)(x)
             x = nn.relu(nn.Dense(4096, kernel_init=init)(x))
-        return nn.Dense(self.classes)(x)
+        return self.head(x)

@@ -9,9 +9,13 @@ from jaxsgd.errors import UsageError
 
 
 class Classifier(nn.Module):
-    """A model that ends in one logit for each class. The trainer sets `classes` from the data."""
+    """A model that ends in `classes` outputs. Unless that is set, the trainer counts the data's."""
 
-    classes: int = dataclasses.field(default=10, kw_only=True)
+    classes: int | None = dataclasses.field(default=None, kw_only=True)
+
+    @nn.nowrap
+    def head(self, x: jax.Array) -> jax.Array:
+        return nn.Dense(self.classes or 10)(x)
 
     def check_images(self, x: jax.Array, least: int = 1) -> None:
         name = type(self).__name__
@@ -27,8 +31,8 @@ class Classifier(nn.Module):
 def conv(
     x: jax.Array, width: int, kernel: int, stride: int = 1, padding: int | None = None
 ) -> jax.Array:
-    """A convolution without bias, by default padded by kernel // 2, for a normalisation to follow."""
-    # That undoes the scale, so a small start makes for large first steps, as in PyTorch.
+    """A convolution without bias, by default padded by kernel // 2."""
+    # A normalisation follows and undoes the scale, so a small start gives large first steps.
     init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
     padding = kernel // 2 if padding is None else padding
     return nn.Conv(width, (kernel, kernel), stride, padding, use_bias=False, kernel_init=init)(x)

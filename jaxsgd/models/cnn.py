@@ -16,4 +16,4 @@ class cnn(Classifier):
             x = nn.relu(nn.Conv(width, (5, 5), padding="VALID")(x))
             x = nn.max_pool(x, (2, 2), strides=(2, 2))
         x = nn.relu(nn.Dense(500)(x.reshape(len(x), -1)))
-        return nn.Dense(self.classes)(x)
+        return self.head(x)

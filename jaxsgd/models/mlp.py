@@ -27,4 +27,4 @@ class mlp(Classifier):
         x = x.reshape(len(x), -1)
         for width in self.hidden:
             x = nn.relu(nn.Dense(width)(x))
-        return nn.Dense(self.classes)(x)
+        return self.head(x)

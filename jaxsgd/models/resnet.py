@@ -38,7 +38,7 @@ class Bottleneck(Block):
 
 
 class ResNet(Classifier):
-    """`norm="group"` suits uneven data, where workers' batch statistics differ (Hsieh et al., 2020)."""
+    """`norm="group"` suits uneven data, where batch statistics differ (Hsieh et al., 2020)."""
 
     norm: str = "batch"
 
@@ -60,7 +60,7 @@ class ResNet(Classifier):
         for stage, depth in enumerate(depths):
             for position in range(depth):
                 x = block(width * 2**stage, 2 if stage and not position else 1, self.norm)(x, train)
-        return nn.Dense(self.classes)(x.mean(axis=(1, 2)))
+        return self.head(x.mean(axis=(1, 2)))
 
 
 class resnet20(ResNet):

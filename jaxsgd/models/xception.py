@@ -33,4 +33,4 @@ class xception(Classifier):
             x += units(x, 728, 728, 728)
         x = halve(units(x, 728, 1024)) + conv_norm(x, 1024, 1, stride=2)
         x = nn.relu(units(separable(x, 1536), 2048))
-        return nn.Dense(self.classes)(x.max(axis=(1, 2)))
+        return self.head(x.max(axis=(1, 2)))

@@ -79,7 +79,10 @@ class Scheme:
         return True
 
     def client(self, me: Replica, workers: Workers) -> jax.Array:
-        """The client, of `workers.clients`, whose data this worker trains on in this step."""
+        """Which of `workers.clients` this worker plays on this step.
+
+        For data that is streamed, this is asked ahead of time, with an empty `me`.
+        """
         return workers.index
 
     def result(self, me: Replica) -> Tree:

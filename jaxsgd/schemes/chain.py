@@ -64,7 +64,7 @@ class Composite(Scheme, abc.ABC):
         return any(part.owns(hook) for part in self.parts())
 
     def _views(self, me: Replica) -> Iterator[tuple[Scheme, Replica]]:
-        for part, state in zip(self.parts(), me.state, strict=True):
+        for part, state in zip(self.parts(), me.state or itertools.repeat(None), strict=False):
             yield part, me.replace(state=state)
 
     def _owner(self, hook: str, me: Replica) -> tuple[Scheme, Replica]:

@@ -59,7 +59,7 @@ class demo(Scheme):
                 np.arange(len(like))[None, :, None], indices
             ]
             mean = entries.add(values) / jnp.maximum(entries.add(1), 1)
-            signs.append(jnp.sign(self._invert(mean, leaf)))
+            signs.append(self._signs(mean, leaf))
         return me.replace(gradient=structure.unflatten(signs), state=kept)
 
     def _transform(self, leaf: jax.Array) -> jax.Array:
@@ -69,12 +69,13 @@ class demo(Scheme):
         both = jnp.einsum("iajv,ua->ijvu", rows, down, precision="highest")
         return both.reshape(shape[0] * shape[2], -1)
 
-    def _invert(self, coefficients: jax.Array, leaf: jax.Array) -> jax.Array:
+    def _signs(self, coefficients: jax.Array, leaf: jax.Array) -> jax.Array:
+        """sign(T^-1(p)). What is 0 but for rounding, such as a cosine's node, gives 0."""
         shape, down, across = self._blocks(leaf)
         both = coefficients.reshape(shape[0], shape[2], shape[3], shape[1])
-        return jnp.einsum("ijvu,ua,vb->iajb", both, down, across, precision="highest").reshape(
-            leaf.shape
-        )
+        values = jnp.einsum("ijvu,ua,vb->iajb", both, down, across, precision="highest")
+        noise = 8 * jnp.finfo(values.dtype).eps * abs(values).max((1, 3), keepdims=True)
+        return jnp.where(abs(values) <= noise, 0, jnp.sign(values)).reshape(leaf.shape)
 
     def _blocks(self, leaf: jax.Array) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
         """The leaf's shape as (block row, row, block column, column), and T for both sides."""

@@ -23,7 +23,7 @@ from jax.sharding import NamedSharding
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError, first_line
-from jaxsgd.training.feed import place
+from jaxsgd.placement import place
 from jaxsgd.trees import Tree
 
 Arrays = dict[str, np.ndarray]

@@ -5,11 +5,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from flax.traverse_util import flatten_dict
 from tqdm.auto import tqdm
 
+from jaxsgd import trees
 from jaxsgd.hosts import messages
-from jaxsgd.runs import Row
+from jaxsgd.runs import Row, score_name, training_seconds
 from jaxsgd.training.plan import Plan
+from jaxsgd.trees import Tree
 from jaxsgd.units import format_bytes, format_count, format_duration
 
 _QUIET_SECONDS = 30  # the longest silence when there is no progress bar
@@ -33,9 +36,16 @@ class Console:
         else:
             self._bar.write(line, file=sys.stdout)
 
-    def introduce(self, parameters: int) -> None:
+    def introduce(self, variables: Tree) -> None:
+        """`variables` are those of a stack of workers."""
         plan, data, written = self._plan, self._plan.dataset, self._plan.written
-        shape = "x".join(map(str, data.train.inputs.shape[1:]))
+        parameters = trees.size(variables["params"]) // plan.settings.workers
+        shape = " and ".join("x".join(map(str, shape)) or "1" for shape in plan.network.shapes)
+        classes = f", in {len(data.classes)} classes" if data.classes and not data.is_text else ""
+        fresh = [name for name in flatten_dict(variables, sep="/") if name not in plan.weights]
+        start = f"; from init_from{', except ' * bool(fresh)}{', '.join(fresh)}" * bool(
+            plan.weights
+        )
         kind = plan.sharding.mesh.devices[0].device_kind
         hosts = f", in {messages.count()} processes" if messages.count() > 1 else ""
         self.say(
@@ -43,8 +53,8 @@ class Console:
             f"Workers  {plan.settings.workers}, with batches of {plan.settings.batch_size}, "
             f"on {written['scheme']}\n"
             f"Data     {written['dataset']}: {data.train.size:,} training and {data.test.size:,} "
-            f"test examples of {shape}, in {len(data.classes)} classes\n"
-            f"Model    {written['model']}, {parameters:,} parameters\n"
+            f"{plan.held_out} examples of {shape}{classes}\n"
+            f"Model    {written['model']}, {parameters:,} parameters{start}\n"
             f"Plan     {format_count(plan.steps, 'step')} "
             f"({plan.steps / plan.steps_per_epoch:,.1f} epochs), in {self._workdir}\nCompiling"
         )
@@ -73,7 +83,7 @@ class Console:
         loss = "  none" if row["train_loss"] is None else f"{row['train_loss']:.4f}"
         self.say(
             f"{self._position(row['step'])}  train loss {loss}  "
-            f"test accuracy {row['test_accuracy']:6.2%}  sent {format_bytes(row['bytes_sent']):>7}"
+            f"{' '.join(_score(row))}  sent {format_bytes(row['bytes_sent']):>7}"
             + (self._time_left(row["step"]) if self._bar is None else "")
         )
 
@@ -83,11 +93,17 @@ class Console:
             self._bar = None
 
     def conclude(self, rows: list[Row]) -> None:
-        last = rows[-1]
+        last, samples = rows[-1], self._plan.samples_per_step
+        name, value = _score(last)
+        speed = last["step"] * samples / training_seconds(rows, samples)[-1]
+        others = [
+            key for key in last if key.startswith(self._plan.held_out) and key != score_name(last)
+        ]
+        details = ", ".join(f"{key.partition('_')[2]} {last[key]:.4f}" for key in others)
         self.say(
-            f"Test accuracy  {last['test_accuracy']:.2%} (loss {last['test_loss']:.4f})\n"
+            f"{name.capitalize():<14} {value.strip()}{f' ({details})' if details else ''}\n"
             f"Bytes sent     {format_bytes(last['bytes_sent'])} for each worker\n"
-            f"Speed          {mean_speed(rows):,.0f} samples a second; "
+            f"Speed          {speed:,.0f} samples a second; "
             f"{format_duration(last['elapsed'])} in all\n"
             f"Files          {self._workdir}"
         )
@@ -102,10 +118,6 @@ class Console:
         return f"  {format_duration(pace * steps)} left" if steps else ""
 
 
-def mean_speed(rows: list[Row]) -> float:
-    """Samples a second over a whole run."""
-    steps = [0, *(row["step"] for row in rows)]
-    return steps[-1] / sum(
-        (row["step"] - before) / row["samples_per_second"]
-        for before, row in zip(steps, rows, strict=False)
-    )
+def _score(row: Row) -> tuple[str, str]:
+    name = score_name(row)
+    return name.replace("_", " "), format(row[name], "6.2%" if name.endswith("accuracy") else ".4f")

@@ -1,6 +1,8 @@
 """Measuring a stack of workers: the trained model, its test scores, and the workers' figures."""
 
+import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,55 +13,49 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsgd import trees
 from jaxsgd.data.dataset import Split
-from jaxsgd.placement import spread
+from jaxsgd.placement import place, spread
 from jaxsgd.traffic import bytes_sent, message_rounds, payload_bytes
-from jaxsgd.training.feed import place
-from jaxsgd.training.objective import classification
+from jaxsgd.training import feed
+from jaxsgd.training.objective import scores
 from jaxsgd.training.plan import AXIS, Plan
 from jaxsgd.training.step import Worker
 from jaxsgd.trees import Tree
 
 _BATCH_VALUES = 2**17  # input values in a test batch: few enough for a CPU's cache
 
+Portion = tuple[Split, jax.Array]  # batches of examples, and a mask of those that are not padding
+
 
 class Evaluator:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._test = _place_test(plan)
+        self._plan, self._rows = plan, _test_rows(plan)
         everywhere = NamedSharding(plan.sharding.mesh, PartitionSpec())
-        self._measure = jax.jit(self._measure_on_devices, out_shardings=everywhere)
-        # Each worker meets the whole test set, so here the examples travel and the models stay.
-        each = spread(
-            self._score_own,
-            plan.settings.workers,
-            axis_name=AXIS,
-            devices=plan.devices,
-            in_axes=(0, 0, None),
+        compiled = functools.partial(jax.jit, out_shardings=everywhere)
+        over = functools.partial(spread, axis_name=AXIS, devices=plan.devices)
+        self._sum_up = compiled(self._sum_up_on_devices)
+        self._score_result = compiled(over(self._score, plan.devices, in_axes=(None, None, 0)))
+        self._score_each = compiled(
+            over(self._score_own, plan.settings.workers, in_axes=(0, 0, None))
         )
-        self._score_each = jax.jit(each, out_shardings=everywhere)
+        self._place = functools.lru_cache(maxsize=1)(self._place_portion)
 
     def __call__(self, stack: Worker) -> tuple[Tree, dict[str, float | None]]:
         """The variables of the trained model, and the figures for a metric row."""
-        variables, scores, own, tally, traffic = jax.device_get(self._measure(stack, self._test))
-        examples, each = self._plan.dataset.test.size, {}
-        if self._plan.settings.eval_workers:
-            sums = jax.device_get(self._score_each(stack.params, stack.stats, self._test))
-            name = next((name for name in sums if name != "loss"), "loss")
-            values = sums[name].reshape(len(sums[name]), -1).sum(1, dtype=np.float64) / examples
-            worst = values.min() if name == "accuracy" else values.max()
-            each = {
-                f"worker_{name}_mean": float(values.mean()),
-                f"worker_{name}_worst": float(worst),
-            }
-        return variables, {
+        params, stats, *rest = self._sum_up(stack)
+        own, tally, traffic = jax.device_get(rest)
+        means = {name: x.sum() for name, x in self._test(self._score_result, params, stats).items()}
+        if self._plan.dataset.is_text:
+            means["perplexity"] = np.exp(min(means["loss"], 700))
+        figures = {
             "train_loss": _total(tally.total) / _total(tally.steps) if tally.steps.any() else None,
-            **{f"test_{name}": _total(sums) / examples for name, sums in scores.items()},
-            **each,
+            **{f"{self._plan.held_out}_{name}": float(mean) for name, mean in means.items()},
+            **(self._each_worker(stack) if self._plan.settings.eval_workers else {}),
             **{name: _total(values) / len(values) for name, values in own.items()},
             "bytes_sent": bytes_sent(traffic),
             "payload_bytes": payload_bytes(traffic),
             "message_rounds": message_rounds(traffic),
         }
+        return jax.device_get({"params": params, **stats}), figures
 
     def bytes_sent(self, stack: Worker) -> float:
         """What one evaluation's averages cost, in the units of `jaxsgd.bytes_sent`."""
@@ -68,42 +64,61 @@ class Evaluator:
         averaged = (models * trees.nbytes(stack.params) + trees.nbytes(stack.stats)) // size
         return averaged * 2 * (size - 1) / size
 
-    def _measure_on_devices(self, stack: Worker, test: tuple[Split, jax.Array]) -> Any:
-        plan = self._plan
-        results, figures = jax.vmap(plan.stepper.report)(stack.params, stack.state)
-        params, stats = jax.tree.map(_mean, (results, stack.stats))
+    def _each_worker(self, stack: Worker) -> dict[str, float]:
+        means = self._test(self._score_each, stack.params, stack.stats)
+        name, worst = ("accuracy", np.min) if "accuracy" in means else ("loss", np.max)
+        return {
+            f"worker_{name}_mean": float(means[name].mean()),
+            f"worker_{name}_worst": float(worst(means[name])),
+        }
+
+    def _test(self, score: Callable[..., Any], params: Tree, stats: Tree) -> dict[str, np.ndarray]:
+        """For each row of `score`'s results, its sums over the test set, for each example."""
+        sums = [jax.device_get(score(params, stats, portion)) for portion in self._portions()]
+        joined = jax.tree.map(lambda *parts: np.hstack(parts).sum(1, dtype=np.float64), *sums)
+        size = self._plan.dataset.test.size
+        return {name: joined[name] / size for name in sorted(joined, key="loss".__ne__)}
+
+    def _sum_up_on_devices(self, stack: Worker) -> Any:
+        results, figures = jax.vmap(self._plan.stepper.report)(stack.params, stack.state)
         if stack.loss_scale is not None:
             figures["loss_scale"] = stack.loss_scale.factor
-        distance = sum(
+        figures["consensus_distance"] = sum(
             jnp.square(leaf - _mean(leaf)).reshape(len(leaf), -1).sum(1)
             for leaf in jax.tree.leaves(stack.params)
         )
-        score = spread(
-            self._score, plan.devices, axis_name=AXIS, devices=plan.devices, in_axes=(None, None, 0)
-        )
         return (
-            {"params": params, **stats},
-            score(params, stats, test),
-            {"consensus_distance": distance, **figures},
+            *jax.tree.map(_mean, (results, stack.stats)),
+            figures,
             stack.tally,
             stack.state.traffic,
         )
 
-    def _score_own(self, params: Tree, stats: Tree, test: tuple[Split, jax.Array]) -> Any:
-        batches = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), test)
+    def _score(self, params: Tree, stats: Tree, portion: Portion) -> Any:
+        """For each batch, the sum of each score over its real examples."""
+
+        def score(batch_and_real: Portion) -> dict[str, jax.Array]:
+            batch, real = batch_and_real
+            outputs = self._plan.network.infer(params, stats, batch.inputs)
+            named = scores(self._plan.loss, outputs, batch.targets)
+            return {name: jnp.where(real, values, 0).sum() for name, values in named.items()}
+
+        return lax.map(score, portion)
+
+    def _score_own(self, params: Tree, stats: Tree, portion: Portion) -> Any:
+        """A worker meets the batches of all devices, so here the examples travel."""
+        batches = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), portion)
         in_turn = jax.custom_batching.sequential_vmap(lambda p, s: self._score(p, s, batches))
         return in_turn(params, stats)
 
-    def _score(self, params: Tree, stats: Tree, test: tuple[Split, jax.Array]) -> Any:
-        """For each of one device's batches, the sum of each score over its real examples."""
+    def _portions(self) -> Iterator[Portion]:
+        return map(self._place, range(len(self._rows)))
 
-        def score(batch_and_real: tuple[Split, jax.Array]) -> dict[str, jax.Array]:
-            batch, real = batch_and_real
-            logits = self._plan.network.infer(params, stats, batch.inputs)
-            scores = classification(logits, batch.targets, len(self._plan.dataset.classes))
-            return {name: jnp.where(real, values, 0).sum() for name, values in scores.items()}
-
-        return lax.map(score, test)
+    def _place_portion(self, number: int) -> Portion:
+        test, rows = self._plan.dataset.test, self._rows[number][:, None]
+        return place(
+            lambda d: (test.take(rows[d] % test.size), rows[d] < test.size), self._plan.sharding
+        )
 
 
 def _mean(leaf: jax.Array) -> jax.Array:
@@ -114,11 +129,15 @@ def _total(values: np.ndarray) -> float:
     return float(np.sum(values, dtype=np.float64))
 
 
-def _place_test(plan: Plan) -> tuple[Split, jax.Array]:
-    """Equal batches on each device, and a mask of the examples that are not padding."""
-    test = plan.dataset.test
-    largest = max(plan.settings.batch_size, _BATCH_VALUES // plan.network.input_values)
-    batches = math.ceil(test.size / plan.devices / largest)
-    batch_size = math.ceil(test.size / plan.devices / batches)
-    rows = np.arange(plan.devices * batches * batch_size).reshape(plan.devices, 1, batches, -1)
-    return place(lambda d: (test.take(rows[d] % test.size), rows[d] < test.size), plan.sharding)
+def _test_rows(plan: Plan) -> np.ndarray:
+    """Example numbers as (portion, device, batch, example). Those past the end are padding.
+
+    There is one portion, which stays on the devices, unless the test set is large.
+    """
+    test, each = plan.dataset.test, plan.dataset.test.size / plan.devices
+    portions = math.ceil(each * trees.nbytes(test.take(0)) / (4 * feed.BLOCK_BYTES))
+    # A token stands for a whole vector of features.
+    values = plan.network.input_values * (64 if plan.dataset.is_text else 1)
+    batches = math.ceil(each / portions / max(plan.settings.batch_size, _BATCH_VALUES // values))
+    shape = portions, plan.devices, batches, math.ceil(each / portions / batches)
+    return np.arange(math.prod(shape)).reshape(shape)

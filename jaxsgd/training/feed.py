@@ -1,48 +1,140 @@
-"""The training examples on the devices, each holding only those of its own workers."""
+"""Getting training examples to the devices: all at once, or some steps ahead."""
 
-from collections.abc import Callable
+import concurrent.futures
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 
 from jaxsgd import trees
+from jaxsgd.data.batches import batch_rows
 from jaxsgd.data.dataset import Split
+from jaxsgd.placement import place
+from jaxsgd.training import keys
+from jaxsgd.training.memory import room
 from jaxsgd.training.plan import Plan
-from jaxsgd.trees import Tree
+from jaxsgd.workers import Workers
+
+BLOCK_BYTES = 2**26  # of examples that are fed to a device at a time
 
 
-class Feed(NamedTuple):
-    """What one device holds: client c's examples are `size[c]` rows, from row `start[c]`."""
+class Held(NamedTuple):
+    """All that a device's clients have: client c has `size[c]` rows, from row `start[c]`."""
 
     examples: Split
     start: jax.Array
     size: jax.Array
 
-
-def feed_bytes(plan: Plan) -> int:
-    """What each device will hold."""
-    return max(len(rows) for rows, _ in _layouts(plan)) * trees.nbytes(plan.dataset.train.take(0))
+    def draw(self, workers: Workers, client: jax.Array, rows: jax.Array) -> Split:
+        return self.examples.take(self.start[client] + rows)
 
 
-def place_feed(plan: Plan) -> Feed:
-    layouts = _layouts(plan)
-    longest = max(len(rows) for rows, _ in layouts)
-    size = np.array([len(share) for share in plan.shares], np.int32)
+class Block(NamedTuple):
+    """The batches of a device's workers for some steps, as (worker, step, example, ...)."""
 
-    def on_device(device: int) -> Feed:
-        rows, start = layouts[device]
-        return Feed(plan.dataset.train.take(np.resize(rows, longest)), start, size)  # type: ignore[arg-type]
+    examples: Split
+    size: jax.Array
 
-    return place(on_device, plan.sharding)
+    def draw(self, workers: Workers, client: jax.Array, rows: jax.Array) -> Split:
+        slots, steps = jax.tree.leaves(self.examples)[0].shape[:2]
+        return self.examples.take((workers.index % slots, (workers.step - 1) % steps))
 
 
-def _layouts(plan: Plan) -> list[tuple[np.ndarray, np.ndarray]]:
-    if len(plan.shares) > plan.settings.workers:  # any worker may play any client
-        return [_lay_out(plan.shares, np.arange(len(plan.shares)))] * plan.devices
-    owners = np.split(np.arange(len(plan.shares)), plan.devices)
-    return [_lay_out(plan.shares, clients) for clients in owners]
+Feed = Held | Block
+
+
+def rows_for(
+    plan: Plan, seed: jax.Array, client: jax.Array, step: jax.Array, size: jax.Array
+) -> jax.Array:
+    """The positions in a client's share of its batch on `step`."""
+    return batch_rows(keys.order(seed, client), step, plan.settings.batch_size, size[client])
+
+
+def supply_for(plan: Plan) -> "Resident | Streamed":
+    resident, stream = Resident(plan), plan.settings.stream
+    if stream is None:
+        stream = resident.nbytes > room(plan) / 2
+    return Streamed(plan) if stream else resident
+
+
+class Resident:
+    """Each device holds the examples of its own workers, and no others."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, clients = plan, np.arange(len(plan.shares))
+        if len(clients) > plan.settings.workers:  # any worker may play any client
+            self._layouts = [_lay_out(plan.shares, clients)] * plan.devices
+        else:
+            self._layouts = [_lay_out(plan.shares, own) for own in np.split(clients, plan.devices)]
+        self._longest = max(len(rows) for rows, _ in self._layouts)
+        self.nbytes = self._longest * trees.nbytes(plan.dataset.train.take(0))
+
+    def feeds(self, done: int, steps: int) -> Iterator[tuple[Feed, int]]:
+        """Feeds for the `steps` steps after `done`, each with the number that it serves."""
+        yield self._held, steps
+
+    @functools.cached_property
+    def _held(self) -> Held:
+        def on_device(device: int) -> Held:
+            rows, start = self._layouts[device]
+            examples = self._plan.dataset.train.take(np.resize(rows, self._longest))
+            return Held(examples, start, _sizes(self._plan))  # type: ignore[arg-type]
+
+        return place(on_device, self._plan.sharding)
+
+
+class Streamed:
+    """While the devices train on one block of steps, a thread reads the next."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._rows = plan, _lay_out(plan.shares, np.arange(len(plan.shares)))
+        each_step = trees.nbytes(plan.dataset.train.take(0)) * plan.samples_per_step // plan.devices
+        self._steps = int(np.clip(BLOCK_BYTES // each_step, 1, min(plan.steps, 256)))
+        self.nbytes = 2 * self._steps * each_step
+        self._reader = concurrent.futures.ThreadPoolExecutor(1)
+        self._blocks: dict[int, concurrent.futures.Future[Block]] = {}
+        self._positions: Callable[..., jax.Array] = jax.jit(self._find_positions)
+
+    def feeds(self, done: int, steps: int) -> Iterator[tuple[Feed, int]]:
+        while steps:
+            number, used = divmod(done, self._steps)
+            self._blocks = {n: self._blocks.get(n) or self._read(n) for n in (number, number + 1)}
+            served = min(steps, self._steps - used)
+            yield self._blocks[number].result(), served
+            done, steps = done + served, steps - served
+
+    def _read(self, number: int) -> concurrent.futures.Future[Block]:
+        plan = self._plan
+        positions = self._positions(
+            np.uint32(plan.settings.seed), number * self._steps, self._rows[1], _sizes(plan)
+        )
+        pieces = np.split(self._rows[0][np.asarray(positions)], plan.devices)
+
+        def on_device(device: int) -> Block:
+            return Block(plan.dataset.train.take(pieces[device]), _sizes(plan))  # type: ignore[arg-type]
+
+        return self._reader.submit(place, on_device, plan.sharding)
+
+    def _find_positions(
+        self, seed: jax.Array, done: int, start: jax.Array, size: jax.Array
+    ) -> jax.Array:
+        """As the compiled step would draw them. A scheme's clients follow from the step alone."""
+        plan, count = self._plan, self._plan.settings.workers
+
+        def one(step: jax.Array) -> jax.Array:
+            workers = Workers(count, step=step, seed=seed, clients=len(plan.shares))
+            client = plan.stepper.scheme.client(plan.stepper.blank(), workers)
+            return start[client] + rows_for(plan, seed, client, step, size)
+
+        steps = done + 1 + jnp.arange(self._steps, dtype=jnp.int32)
+        return jax.vmap(lambda: jax.lax.map(one, steps), axis_name="workers", axis_size=count)()
+
+
+def _sizes(plan: Plan) -> np.ndarray:
+    return np.array([len(share) for share in plan.shares], np.int32)
 
 
 def _lay_out(shares: list[np.ndarray], clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -52,15 +144,3 @@ def _lay_out(shares: list[np.ndarray], clients: np.ndarray) -> tuple[np.ndarray,
     start_of = dict(zip(distinct, [0, *ends[:-1]], strict=True))
     start = np.array([start_of.get(id(share), 0) for share in shares], np.int32)
     return np.concatenate(list(distinct.values())), start
-
-
-def place(piece: Callable[[int], Tree], sharding: NamedSharding) -> Tree:
-    """Joins `piece(d)` of each device d along the leading axis. A host makes only its own."""
-    devices = list(sharding.mesh.devices)
-    local = [jax.device_put(piece(devices.index(d)), d) for d in sharding.mesh.local_devices]
-
-    def join(*pieces: jax.Array) -> jax.Array:
-        shape = (len(devices) * len(pieces[0]), *pieces[0].shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
-
-    return jax.tree.map(join, *local)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsgd.data.partitions import full, iid
 from jaxsgd.hosts import messages
-from jaxsgd.runs import Row, RunFolder, replacing
+from jaxsgd.runs import Row, RunFolder, replacing, score_name
 from jaxsgd.training.plan import Plan
 from jaxsgd.trees import Tree
 
@@ -31,11 +31,12 @@ class Logbook:
             with replacing(self._events) as file:
                 file.writelines([_event(file_version="brain.Event:2"), *map(_row_event, rows)])
             plan = self._plan
-            if plan.dataset.classes and not isinstance(plan.partition, iid | full):
+            labelled = plan.dataset.classes and plan.dataset.train.targets.ndim == 1
+            if labelled and not isinstance(plan.partition, iid | full):
                 _draw_partition(plan, self._folder.path / "partition.png")
 
     def add(self, row: Row, variables: Tree) -> None:
-        if self._writes or row["step"] == self._plan.steps:
+        if self._writes or row["step"] == self._plan.steps or row.get("stopped"):
             self._folder.write_variables(variables)
         if self._writes:
             self._folder.add_row(row)
@@ -96,8 +97,8 @@ def _draw_curves(rows: list[Row], title: str, file: Path) -> None:
     figure = Figure(figsize=(10, 6.2))
     figure.subplots_adjust(left=0.09, right=0.97, bottom=0.08, top=0.87, hspace=0.38, wspace=0.24)
     figure.suptitle(title if len(title) < 120 else f"{title[:117]}...", parse_math=False)
-    scores = [name for name in rows[-1] if name.startswith("test_") and name != "test_loss"]
-    panels = [scores[:1] or ["test_loss"], ["train_loss", "test_loss"]]
+    score = score_name(rows[-1])
+    panels = [[score], ["train_loss", score.replace("accuracy", "loss")]]
     panels += [["consensus_distance"], ["bytes_sent", "payload_bytes"]]
     for axes, names in zip(figure.subplots(2, 2).flat, panels, strict=True):
         for name, colour, line in zip(names, ("#0072B2", "#D55E00"), ("-", "--"), strict=False):
@@ -111,7 +112,7 @@ def _draw_curves(rows: list[Row], title: str, file: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         if len(names) > 1:
             axes.legend(frameon=False)
-        if names == ["test_accuracy"]:
+        if names[0].endswith("accuracy"):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         elif names[0] in ("consensus_distance", "bytes_sent"):
             axes.set_ylim(bottom=0)

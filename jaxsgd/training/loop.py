@@ -13,12 +13,13 @@ from jaxsgd import trees
 from jaxsgd.config import Settings
 from jaxsgd.data.cache import cache_folder
 from jaxsgd.errors import Diverged, RunError, first_line
+from jaxsgd.hosts import messages
 from jaxsgd.hosts.meetings import Meetings
 from jaxsgd.runs import Row
 from jaxsgd.training.checkpoints import local_values
 from jaxsgd.training.console import Console
 from jaxsgd.training.evaluation import Evaluator
-from jaxsgd.training.feed import feed_bytes, place_feed
+from jaxsgd.training.feed import supply_for
 from jaxsgd.training.logbook import Logbook
 from jaxsgd.training.memory import check_fits
 from jaxsgd.training.network import TrainedModel
@@ -53,8 +54,14 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: Workdir = None) -> Tr
 
 
 class Run:
-    def __init__(self, plan: Plan, workdir: Workdir, name: str = "run") -> None:
-        self.plan, self.program = plan, Program(plan)
+    """`sibling` is a run that differs only in its seed, and lends its compiled programs."""
+
+    def __init__(
+        self, plan: Plan, workdir: Workdir, name: str = "run", sibling: "Run | None" = None
+    ) -> None:
+        self.plan = plan
+        self.program: Program = sibling.program if sibling else Program(plan)
+        self.evaluate: Evaluator = sibling.evaluate if sibling else Evaluator(plan)
         self.store = Store(plan, workdir, name)
         self.console = Console(plan, self.store.folder.path)
         self.logbook = Logbook(plan, self.store.folder)
@@ -81,47 +88,57 @@ class Run:
         finally:
             self.console.close()
         self.console.conclude(rows)
-        return Trained(
-            TrainedModel(self.plan.network, folder.variables(), self.plan.dataset.classes), rows
-        )
+        return Trained(self._model(folder.variables()), rows)
+
+    def _model(self, variables: Any) -> TrainedModel:
+        return TrainedModel(self.plan.network, variables, self.plan.dataset.classes)
+
+    @property
+    def _ended(self) -> bool:
+        rows = self.progress.rows
+        return self.progress.step == self.plan.steps or bool(rows and rows[-1].get("stopped"))
 
     def _train(self) -> list[Row]:
         _keep_compilations()
-        seed = np.uint32(self.plan.settings.seed)
-        like = self.program.first.eval_shape(seed)
-        advance, evaluate = self._compile(like), Evaluator(self.plan)
+        given = np.uint32(self.plan.settings.seed), self.plan.weights
+        like = self.program.first.eval_shape(*given)
+        advance = self._compile(like)
         with self.store.claim():
             resumed = self.store.resume(like, self.console.say)
-            stack, self.progress = resumed or (self.program.first(seed), self.progress)
-            del resumed
+            stack, self.progress = resumed or (self.program.first(*given), self.progress)
             self.logbook.start(self.progress.rows)
             self.console.start(self.progress.step)
-            if self.progress.step == self.plan.steps:  # only the other files were missing
-                self.store.folder.write_variables(evaluate(stack)[0])
+            if self._ended:  # only the other files were missing
+                self.store.folder.write_variables(self.evaluate(stack)[0])
                 self.logbook.draw(self.progress.rows)
-            self._loop(stack, advance, evaluate)
+            self._loop(stack, advance)
         return self.progress.rows
 
     def _compile(self, like: Worker) -> Advance:
         """Everything that can still be refused is refused here, before anything is written."""
-        plan, advance = self.plan, self.program.advance
-        held = {"state": trees.nbytes(like) / plan.devices, "data": feed_bytes(plan)}
+        plan, program, supply = self.plan, self.program.advance, supply_for(self.plan)
+        held = {"state": trees.nbytes(like) / plan.devices, "data": supply.nbytes}
         batches = 4 * plan.network.input_values * plan.samples_per_step
         check_fits(plan, **held, scratch=(trees.nbytes(like.params) + batches) / plan.devices)
-        feed = place_feed(plan)
-        lowered = advance.lower(like, feed, np.int32(0))
-        self.console.introduce(trees.size(like.params) // plan.settings.workers)
+        lowered = program.lower(like, next(supply.feeds(0, 1))[0], np.int32(0))
+        self.console.introduce({"params": like.params, **like.stats})
         if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            advance = lowered.compile()
-            check_fits(plan, **held, scratch=advance.memory_analysis().temp_size_in_bytes)
-        return lambda stack, steps: advance(stack, feed, np.int32(steps))
+            program = lowered.compile()
+            check_fits(plan, **held, scratch=program.memory_analysis().temp_size_in_bytes)
 
-    def _loop(self, stack: Worker, advance: Advance, evaluate: Evaluator) -> None:
+        def advance(stack: Worker, steps: int) -> Worker:
+            for feed, served in supply.feeds(self.progress.step, steps):
+                stack = jax.block_until_ready(program(stack, feed, np.int32(served)))
+            return stack
+
+        return advance
+
+    def _loop(self, stack: Worker, advance: Advance) -> None:
         plan, progress, stride, signal = self.plan, self.progress, 1, None
         save_every = plan.settings.checkpoint_every
         meetings = Meetings(progress.step)
         with deferred_signals() as signals:
-            while progress.step < plan.steps and not signal:
+            while not self._ended and not signal:
                 if signals or (not save_every and time.monotonic() > self._next_save):
                     meetings.call(signals[0] if signals else 0)
                 next_row, next_save = (
@@ -134,20 +151,20 @@ class Run:
                     # Growing slowly, since the first steps may be a scheme's silent ones.
                     stride = min(8 * stride, math.ceil(_DISPATCH_SECONDS * steps / seconds))
                 if end == next_row:
-                    stack = self._add_row(stack, evaluate)
+                    stack = self._add_row(stack)
                 signal = meetings.attend(end)
-                if signal is not None or end == plan.steps:
+                if pause := signal is not None or self._ended:
                     self.logbook.draw(progress.rows)
-                if (signal is not None or end == next_save) and end > self.store.saved_step:
+                if (pause or end == next_save) and end > self.store.saved_step:
                     self._save(stack)
             meetings.close()
-        if signal and progress.step < plan.steps:
+        if signal and not self._ended:
             self.console.say(f"Stopped after step {progress.step:,}; the same command resumes")
             raise stop_for(signal)
 
     def _advance(self, stack: Worker, advance: Advance, steps: int) -> tuple[Worker, float]:
         started = time.perf_counter()
-        stack = jax.block_until_ready(advance(stack, steps))
+        stack = advance(stack, steps)
         seconds = time.perf_counter() - started
         self.progress.step += steps
         self.progress.training_seconds += seconds
@@ -156,8 +173,8 @@ class Run:
             raise self._diverged(failures[failures > 0].min())
         return stack, seconds
 
-    def _add_row(self, stack: Worker, evaluate: Evaluator) -> Worker:
-        progress = self.progress
+    def _add_row(self, stack: Worker) -> Worker:
+        progress, evaluate = self.progress, self.evaluate
         variables, figures = evaluate(stack)
         if not all(math.isfinite(value or 0) for value in figures.values()):
             raise self._diverged(progress.step)
@@ -170,6 +187,9 @@ class Run:
             "samples_per_second": steps * self.plan.samples_per_step / progress.training_seconds,
             "elapsed": self._elapsed(),
         }
+        if callback := self.plan.settings.callback:
+            stop = messages.index() == 0 and callback(dict(row), self._model(variables))
+            row |= {"stopped": True} if any(messages.share(bool(stop))) else {}
         progress.rows.append(row)
         progress.training_seconds = 0.0
         self.logbook.add(row, variables)

@@ -10,19 +10,20 @@ from jaxsgd.training.plan import Plan
 from jaxsgd.units import format_bytes
 
 
+def room(plan: Plan) -> float:
+    """The bytes that each device can use."""
+    devices = plan.sharding.mesh.local_devices
+    return (devices[0].memory_stats() or {}).get("bytes_limit") or _host_limit() / len(devices)
+
+
 def check_fits(plan: Plan, **needs: float) -> None:
     """`needs` gives the bytes on each device, by what they are for."""
-    devices = plan.sharding.mesh.local_devices
-    if limit := (devices[0].memory_stats() or {}).get("bytes_limit"):
-        place, sharing = "each device", 1
-    else:
-        place, sharing, limit = "this machine", len(devices), _host_limit()
-    if (total := sharing * sum(needs.values())) > limit:
-        parts = ", ".join(f"{format_bytes(sharing * size)} of {use}" for use, size in needs.items())
+    if (total := sum(needs.values())) > (limit := room(plan)):
+        parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in needs.items())
         raise UsageError(
-            f"this run needs about {format_bytes(total)} ({parts}), and {place} has "
-            f"{format_bytes(limit)}; lower workers, batch_size or image_size, "
-            "choose a smaller model, or use more devices"
+            f"this run needs about {format_bytes(total)} on each device ({parts}), where "
+            f"{format_bytes(limit)} is free; lower workers, batch_size or image_size, "
+            "choose a smaller model, or use more accelerators or hosts"
         )
 
 

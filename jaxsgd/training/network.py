@@ -9,7 +9,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxsgd.data.npz import channels_last
 from jaxsgd.errors import UsageError
@@ -23,37 +22,41 @@ class Network:
     """Maps raw examples to the model's outputs."""
 
     module: nn.Module
-    shape: tuple[int, ...]
-    mean: list[float]
-    deviation: list[float]
+    shapes: list[tuple[int, ...]]  # of each array in one example's inputs
+    mean: list[float] | None
+    deviation: list[float] | None
     image_size: int | None
 
     @classmethod
     def for_data(
         cls, module: nn.Module, facts: dict[str, Any], image_size: int | None
     ) -> "Network":
-        if isinstance(module, Classifier):
-            module = module.clone(classes=len(facts["classes"]))
-        return cls(module, tuple(facts["shape"]), facts["mean"], facts["deviation"], image_size)
+        if isinstance(module, Classifier) and module.classes is None:
+            module = module.clone(classes=len(facts["classes"]) or 1)
+        shapes = list(map(tuple, facts["shapes"]))
+        return cls(module, shapes, facts["mean"], facts["deviation"], image_size)
 
     @property
     def input_values(self) -> int:
         """The size of one prepared example."""
-        return self.image_size**2 * self.shape[-1] if self.image_size else math.prod(self.shape)
+        if self.image_size:
+            return self.image_size**2 * self.shapes[0][-1]
+        return sum(map(math.prod, self.shapes))
 
-    def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
-        """The parameters, and the statistics: all other collections, such as BatchNorm's."""
+    def init(self, key: jax.Array, inputs: Tree) -> Tree:
+        """The variables: "params", and other collections such as BatchNorm's statistics."""
         keys = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
         variables = dict(self.module.init(keys, self.prepare(inputs), **mode(self.module, False)))
         if "params" not in variables:
             raise UsageError(f"model {type(self.module).__name__} has no parameters to train")
-        return variables.pop("params"), variables
+        return nn.unbox(variables)
 
     def infer(self, params: Tree, stats: Tree, inputs: Tree) -> Tree:
         return self.apply(params, stats, self.prepare(inputs), jax.random.key(0), train=False)[0]
 
-    def prepare(self, inputs: jax.Array) -> jax.Array:
-        x = (inputs - np.float32(self.mean)) / np.float32(self.deviation)  # type: ignore[arg-type]
+    def prepare(self, x: Tree) -> Tree:
+        if self.mean is not None:
+            x = (x - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
         if self.image_size:
             x = jax.image.resize(
                 x, (len(x), self.image_size, self.image_size, x.shape[3]), "linear"
@@ -84,7 +87,7 @@ def mode(module: nn.Module, train: bool) -> dict[str, bool]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel:
-    """The result of a run. Call it on a batch of raw examples, like the data set's, for logits.
+    """The result of a run. Call it on a batch of raw examples, like the data set's, for outputs.
 
     Attributes:
       variables: the Flax variables of `module`: "params", and such as "batch_stats".
@@ -103,20 +106,25 @@ class TrainedModel:
     def params(self) -> Tree:
         return self.variables["params"]
 
-    def __call__(self, inputs: ArrayLike) -> jax.Array:
+    def __call__(self, inputs: Tree) -> Tree:
         stats = {name: tree for name, tree in self.variables.items() if name != "params"}
-        batch, shape = channels_last(np.asarray(inputs)), self.network.shape
+        if self.network.mean is not None:
+            inputs = self._as_in_training(np.asarray(inputs))
+        return self._infer(self.params, stats, inputs)
+
+    def predict(self, inputs: Tree) -> np.ndarray:
+        """The most likely label of each example."""
+        return np.asarray(self.classes)[self(inputs)[..., : len(self.classes)].argmax(-1)]
+
+    def _as_in_training(self, inputs: np.ndarray) -> np.ndarray:
+        batch, (shape,) = channels_last(inputs), self.network.shapes
         compared = slice(-1, None) if self.network.image_size else slice(None)
         if batch.ndim != 1 + len(shape) or batch.shape[1:][compared] != shape[compared]:
             raise UsageError(
                 f"the model takes a batch of shape (n, {', '.join(map(str, shape))}), not "
-                f"{np.shape(inputs)}; for one example, pass example[None]"
+                f"{inputs.shape}; for one example, pass example[None]"
             )
-        return self._infer(self.params, stats, batch)
-
-    def predict(self, inputs: ArrayLike) -> np.ndarray:
-        """The most likely label of each example."""
-        return np.asarray(self.classes)[self(inputs)[:, : len(self.classes)].argmax(-1)]
+        return batch
 
     @functools.cached_property
     def _infer(self) -> Any:

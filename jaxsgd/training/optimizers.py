@@ -8,10 +8,41 @@ from typing import Any
 import jax
 import optax
 
-from jaxsgd.errors import UsageError
+from jaxsgd.errors import UsageError, check_optimizer
 from jaxsgd.trees import Tree
 
 Factory = Callable[..., optax.GradientTransformation]
+
+
+def checked_optimizer(
+    factory: Any, rate: float, weight_decay: float
+) -> optax.GradientTransformationExtraArgs:
+    """`scheduled`, once it is known to take its rate from the run, and to need only gradients."""
+    has_rate = isinstance(factory, functools.partial) and (
+        factory.args or "learning_rate" in factory.keywords
+    )
+    if has_rate or not callable(factory):
+        raise UsageError(
+            "it would ignore the learning_rate key; leave the rate out, as in "
+            '"sgd(momentum=0.9)", or give a function such as lambda rate: optax.sgd(rate)'
+        )
+    check_optimizer("what it returns", factory(1.0))
+    optimizer = scheduled(factory, rate, weight_decay)
+
+    def try_out(params: Tree, rate: jax.Array) -> Any:
+        return optimizer.update(params, optimizer.init(params), params, learning_rate=rate)
+
+    # A user's own function may hold masks or labels that only the real model fits.
+    if getattr(factory, "func", factory).__module__.startswith("optax") and all(
+        map(_is_literal, getattr(factory, "keywords", {}).values())
+    ):
+        kernel, scalar = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(2, 2), ()])
+        jax.eval_shape(try_out, {"kernel": kernel}, scalar)
+    return optimizer
+
+
+def _is_literal(value: Any) -> bool:
+    return isinstance(value, str | int | float | None)
 
 
 def scheduled(

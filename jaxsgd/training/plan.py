@@ -1,4 +1,4 @@
-"""From settings to the objects of a run. Everything that can be refused is refused here."""
+"""From settings to the objects of a run, refusing what cannot work."""
 
 import contextlib
 import dataclasses
@@ -6,27 +6,28 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import NamedSharding
 
 from jaxsgd import runs
 from jaxsgd.config import Settings
-from jaxsgd.data.dataset import Dataset
-from jaxsgd.data.partitions import Partition
+from jaxsgd.data.dataset import Dataset, fingerprint
+from jaxsgd.data.partitions import Partition, contiguous, iid
 from jaxsgd.data.sources import read_dataset
 from jaxsgd.distribute import Stepper
 from jaxsgd.errors import UsageError, check_kind, first_line
 from jaxsgd.expressions import choose, choose_factory
+from jaxsgd.fingerprints import fingerprint as code_of
 from jaxsgd.placement import worker_sharding
+from jaxsgd.training.finetuning import Arrays, fitting, read_weights
 from jaxsgd.training.network import Network
-from jaxsgd.training.optimizers import scheduled
+from jaxsgd.training.objective import CrossEntropy, Loss
+from jaxsgd.training.optimizers import checked_optimizer
 from jaxsgd.training.schedules import FromFunction, Schedule
 
 AXIS = "workers"
@@ -39,6 +40,7 @@ class Plan:
     Attributes:
       written: the settings as JSON values, with each object as its text.
       shares: for each client, the indices of its training examples.
+      weights: the arrays from `init_from`, by name.
     """
 
     settings: Settings
@@ -47,6 +49,8 @@ class Plan:
     partition: Partition
     shares: list[np.ndarray]
     network: Network
+    weights: Arrays
+    loss: Loss
     stepper: Stepper
     schedule: Schedule
     sharding: NamedSharding
@@ -72,37 +76,72 @@ class Plan:
     def devices(self) -> int:
         return self.sharding.mesh.size
 
+    @property
+    def held_out(self) -> str:
+        """What the examples for evaluation are called."""
+        return "validation" if self.settings.validation else "test"
+
     def record(self) -> runs.Row:
         devices = [device.device_kind for device in self.sharding.mesh.devices]
         return runs.describe(self.written, self.steps, self.dataset.facts(), devices)
 
 
-def make_plan(settings: Settings) -> Plan:
+def make_plan(settings: Settings, read: Callable[..., Dataset] = read_dataset) -> Plan:
     sharding = worker_sharding(settings.workers, settings.devices, AXIS)  # before JAX starts
     written = {
         key.name: _plain(getattr(settings, key.name)) for key in dataclasses.fields(settings)
     }
-    with _blame(settings, "optimizer"):
+    blame = functools.partial(_blame, settings)
+    with blame("optimizer"):
         factory, written["optimizer"] = choose_factory(settings.optimizer)
-        optimizer = _optimizer(factory, settings)
-    with _blame(settings, "scheme"):
+        optimizer = checked_optimizer(factory, settings.learning_rate, settings.weight_decay)
+    with blame("scheme"):
         scheme, written["scheme"] = choose(settings.scheme)
         stepper = Stepper(optimizer, scheme, settings.workers, AXIS, settings.clients)
-    with _blame(settings, "schedule"):
+    with blame("schedule"):
         schedule, written["schedule"] = choose(settings.schedule)
         schedule = FromFunction(schedule) if inspect.isfunction(schedule) else schedule
         check_kind("it", schedule, Schedule, "cosine(warmup=0.05)")
-    with _blame(settings, "partition"):
-        partition, written["partition"] = choose(settings.partition)
-        check_kind("it", partition, Partition, "iid()")
-    with _blame(settings, "model"):
+    with blame("model"):
         module, written["model"] = choose(settings.model)
         check_kind("it", module, nn.Module, "resnet20()")
+    with blame("init_from"):
+        weights = read_weights(settings.init_from)
+        written["init_from"] = f"weights {fingerprint(weights)}" if weights else None
+    for key in ("loss", "callback"):
+        if function := getattr(settings, key):
+            # A callback often collects rows in a list, and that is no change to it.
+            code = code_of(function, containers=key != "callback")
+            written[key] = (
+                f"{getattr(function, '__name__', type(function).__name__)}  # code {code}"
+            )
 
-    dataset = read_dataset(written["dataset"] or "", written["data_dir"], settings.image_size)
+    dataset = _dataset(settings, written, read)
+    with blame("partition"):
+        default = contiguous() if dataset.is_text else iid()
+        partition, written["partition"] = choose(settings.partition or default)
+        check_kind("it", partition, Partition, "iid()")
+    network = Network.for_data(module, dataset.facts(), settings.image_size)
+    if weights:
+        variables = jax.eval_shape(
+            network.init, jax.random.key(0), dataset.train.take(slice(1)).inputs
+        )
+        weights = fitting(weights, variables, len(dataset.classes))
+    loss = settings.loss or CrossEntropy(len(dataset.classes))
     shares = _deal(partition, dataset, settings)
-    network = _network(module, dataset, settings)
-    plan = Plan(settings, written, dataset, partition, shares, network, stepper, schedule, sharding)
+    plan = Plan(
+        settings,
+        written,
+        dataset,
+        partition,
+        shares,
+        network,
+        weights,
+        loss,
+        stepper,
+        schedule,
+        sharding,
+    )
     if plan.steps * settings.batch_size >= 2**31:
         raise UsageError(
             f"{plan.steps:,} steps of batch_size={settings.batch_size} pass the limit of "
@@ -128,24 +167,19 @@ def _blame(settings: Settings, key: str) -> Iterator[None]:
         raise UsageError(f"{key}{quoted}: {first_line(error)}") from None
 
 
-def _optimizer(factory: Any, settings: Settings) -> optax.GradientTransformationExtraArgs:
-    has_rate = isinstance(factory, functools.partial) and (
-        factory.args or "learning_rate" in factory.keywords
-    )
-    if has_rate or not callable(factory):
-        raise UsageError(
-            "it would ignore the learning_rate key; leave the rate out, as in "
-            '"sgd(momentum=0.9)", or give a function such as lambda rate: optax.sgd(rate)'
+def _dataset(settings: Settings, written: dict[str, Any], read: Callable[..., Dataset]) -> Dataset:
+    if isinstance(settings.dataset, Dataset):
+        dataset, written["dataset"] = settings.dataset, "from_arrays(...)"
+    else:
+        dataset = read(
+            written["dataset"], written["data_dir"], settings.image_size, settings.context
         )
-    check_kind("it", factory(1.0), optax.GradientTransformation, "adam()")
-    optimizer = scheduled(factory, settings.learning_rate, settings.weight_decay)
-
-    def try_out(params: Any, rate: jax.Array) -> Any:
-        return optimizer.update(params, optimizer.init(params), params, learning_rate=rate)
-
-    kernel, rate = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(2, 2), ()])
-    jax.eval_shape(try_out, {"kernel": kernel}, rate)
-    return optimizer
+    for key in ("augment", "image_size"):
+        if getattr(settings, key) and getattr(dataset.train.inputs, "ndim", 0) != 4:
+            raise UsageError(f"{key} needs images, but examples have shape {dataset.shape}")
+    if not (dataset.classes or settings.loss):
+        raise UsageError("the targets are not class labels, whole numbers from 0; set a loss")
+    return dataset.validating(settings.validation) if settings.validation else dataset
 
 
 def _deal(partition: Partition, dataset: Dataset, settings: Settings) -> list[np.ndarray]:
@@ -156,16 +190,9 @@ def _deal(partition: Partition, dataset: Dataset, settings: Settings) -> list[np
             f"{key}={clients} is more than the {examples:,} training examples; lower it"
         )
     with _blame(settings, "partition"):
-        rng = np.random.default_rng(settings.seed)
-        shares = list(map(np.asarray, partition.split(dataset.train.targets, clients, rng)))
+        labels = jax.tree.leaves(dataset.train.targets)[0]
+        shares = partition.split(labels, clients, np.random.default_rng(settings.seed))
+        shares = list(map(np.asarray, shares))
         if len(shares) != clients or not all(share.size for share in shares):
             raise UsageError(f"it must give each of the {clients} clients at least one example")
     return shares
-
-
-def _network(module: nn.Module, dataset: Dataset, settings: Settings) -> Network:
-    sample = dataset.train.inputs[:1]
-    for key in ("augment", "image_size"):
-        if getattr(settings, key) and sample.ndim != 4:
-            raise UsageError(f"{key} needs images, but examples have shape {sample.shape[1:]}")
-    return Network.for_data(module, dataset.facts(), settings.image_size)

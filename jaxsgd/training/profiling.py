@@ -1,7 +1,6 @@
 """`--profile`: where a step's time goes."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxsgd.schemes.local import local
-from jaxsgd.training.feed import Feed, place_feed
+from jaxsgd.training.feed import Feed, supply_for
 from jaxsgd.training.plan import Plan
 from jaxsgd.training.step import Program, Worker
 from jaxsgd.trees import Tree
@@ -27,15 +26,14 @@ def profile(plan: Plan, folder: Path) -> dict[str, float]:
     Communication is what the scheme adds to the optimizer, compression included. It is the mean
     over many steps, silent ones too.
     """
-    program, feed = Program(plan), place_feed(plan)
+    program, (feed, _) = Program(plan), next(supply_for(plan).feeds(0, 1))
     alone = Program(
         dataclasses.replace(plan, stepper=dataclasses.replace(plan.stepper, scheme=local()))
     )
-    first = functools.partial(program.first, np.uint32(plan.settings.seed))
 
     def draw(worker: Worker, feed: Feed, step: jax.Array) -> Tree:
-        _, workers = plan.stepper.view(worker.params, worker.state)
-        return program.batch(feed, worker.state.seed, workers.index, step)
+        _, workers = plan.stepper.view(worker.params, worker.state._replace(step=step))
+        return program.batch(feed, worker.state.seed, workers.index, workers)
 
     def differentiate(worker: Worker, feed: Feed, step: jax.Array) -> Tree:
         return program.gradient(worker, draw(worker, feed, step), jax.random.key(0))[0]
@@ -45,7 +43,7 @@ def profile(plan: Plan, folder: Path) -> dict[str, float]:
             zeros = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(part, worker, feed, steps))
             return lax.fori_loop(1, steps + 1, lambda step, _: part(worker, feed, step), zeros)
 
-        compiled, stack = program.compile(repeat, (0, "device", None)), first()
+        compiled, stack = program.compile(repeat, (0, "device", None)), program.start()
         return _time(lambda _, steps: compiled(stack, feed, steps), None)
 
     def seconds_to_update(program: Program) -> float:
@@ -53,7 +51,7 @@ def profile(plan: Plan, folder: Path) -> dict[str, float]:
             return lax.fori_loop(0, steps, lambda _, w: program.update(w, gradient), worker)
 
         compiled = program.compile(repeat, (0, 0, None), donate_argnums=0)
-        stack = program.first(np.uint32(plan.settings.seed))
+        stack = program.start()
         return _time(lambda stack, steps: compiled(stack, gradient, steps), stack)[0]
 
     data, _ = seconds_to_repeat(draw)
@@ -65,7 +63,7 @@ def profile(plan: Plan, folder: Path) -> dict[str, float]:
         "optimizer": optimizer,
         "communication": max(seconds_to_update(program) - optimizer, 0),
     }
-    fused, stack = _time(lambda stack, steps: program.advance(stack, feed, steps), first())
+    fused, stack = _time(lambda stack, steps: program.advance(stack, feed, steps), program.start())
     with jax.profiler.trace(folder, create_perfetto_trace=True):
         jax.block_until_ready(program.advance(stack, feed, np.int32(_TRACED_STEPS)))
     return {**parts, "fused": fused}

@@ -9,19 +9,19 @@ import numpy as np
 from jax import lax
 
 from jaxsgd import trees
-from jaxsgd.data.batches import batch_rows, crop_and_flip
+from jaxsgd.data.batches import crop_and_flip
 from jaxsgd.data.dataset import Split
 from jaxsgd.distribute import State
 from jaxsgd.placement import spread
-from jaxsgd.training.feed import Feed
-from jaxsgd.training.objective import classification
+from jaxsgd.training import keys
+from jaxsgd.training.feed import Feed, rows_for
+from jaxsgd.training.finetuning import Arrays, overlay
+from jaxsgd.training.objective import scores
 from jaxsgd.training.plan import AXIS, Plan
 from jaxsgd.training.precision import LASTING_OVERFLOW, LossScale, all_finite, cast_floats
 from jaxsgd.trees import Tree
 from jaxsgd.tuning.rewrite import per_worker
-
-# Each use of randomness folds its own number into the seed.
-_WEIGHTS, _ORDER, _AUGMENT, _DROPOUT = range(4)
+from jaxsgd.workers import Workers
 
 
 class Tally(NamedTuple):
@@ -46,8 +46,8 @@ class Program:
     """The functions of a run.
 
     Attributes:
-      first: from a seed to the first stack, which is a `Worker` with a leading axis.
-      advance: from a stack, the feed and a number of steps to the stack after them.
+      first: from a seed and `plan.weights` to the first stack: a `Worker` with a leading axis.
+      advance: from a stack, a feed and a number of steps to the stack after them.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -63,6 +63,9 @@ class Program:
         everyone = spread(function, workers, axis_name=AXIS, devices=devices, in_axes=in_axes)
         return jax.jit(everyone, **options)
 
+    def start(self) -> Worker:
+        return self.first(np.uint32(self.plan.settings.seed), self.plan.weights)
+
     def clear_tally(self, stack: Worker) -> Worker:
         def zeros(leaf: jax.Array) -> jax.Array:
             values = np.zeros(leaf.shape, leaf.dtype)
@@ -70,10 +73,13 @@ class Program:
 
         return stack._replace(tally=jax.tree.map(zeros, stack.tally))
 
-    def _first(self, seed: jax.Array) -> Worker:
+    def _first(self, seed: jax.Array, weights: Arrays) -> Worker:
         plan = self.plan
-        sample = trees.zeros_like(plan.dataset.train.take(slice(1)))
-        params, stats = plan.network.init(_key(seed, _WEIGHTS), sample.inputs)
+        sample = jax.tree.map(
+            lambda x: trees.zeros_like(jnp.asarray(x[:1])), plan.dataset.train.inputs
+        )
+        stats = overlay(plan.network.init(keys.weights(seed), sample), weights)
+        params = stats.pop("params")
         tally = Tally(jnp.float32(0), jnp.int32(0), jnp.int32(0))
         loss_scale = LossScale.first() if plan.settings.precision == "float16" else None
         return Worker(params, stats, plan.stepper.init(params, seed), tally, loss_scale)
@@ -85,8 +91,8 @@ class Program:
         me, workers = self.plan.stepper.view(worker.params, worker.state)
         client = self.plan.stepper.scheme.client(me, workers)
         step, seed = workers.step, worker.state.seed
-        batch = self.batch(feed, seed, client, step)
-        gradient, loss, stats = self.gradient(worker, batch, _key(seed, _DROPOUT, client, step))
+        batch = self.batch(feed, seed, client, workers)
+        gradient, loss, stats = self.gradient(worker, batch, keys.dropout(seed, client, step))
 
         loss_scale, finite = worker.loss_scale, jnp.isfinite(loss)
         diverged = ~finite
@@ -109,12 +115,12 @@ class Program:
         worker = self.update(worker, gradient, feed.size[client])
         return worker._replace(stats=stats, tally=tally, loss_scale=loss_scale)
 
-    def batch(self, feed: Feed, seed: jax.Array, client: jax.Array, step: jax.Array) -> Split:
-        settings = self.plan.settings
-        rows = batch_rows(_key(seed, _ORDER, client), step, settings.batch_size, feed.size[client])
-        batch = feed.examples.take(feed.start[client] + rows)
-        if settings.augment:
-            key = _key(seed, _AUGMENT, client, step)
+    def batch(self, feed: Feed, seed: jax.Array, client: jax.Array, workers: Workers) -> Split:
+        batch = feed.draw(
+            workers, client, rows_for(self.plan, seed, client, workers.step, feed.size)
+        )
+        if self.plan.settings.augment:
+            key = keys.augmentation(seed, client, workers.step)
             return batch._replace(inputs=crop_and_flip(key, batch.inputs))
         return batch
 
@@ -126,8 +132,9 @@ class Program:
         def loss(params: Tree, stats: Tree, batch: Split, key: jax.Array, factor: jax.Array) -> Any:
             params, inputs = cast_floats((params, network.prepare(batch.inputs)), precision)
             outputs, stats = network.apply(params, stats, inputs, key, train=True)
-            logits, classes = cast_floats(outputs, "float32"), len(self.plan.dataset.classes)
-            value = classification(logits, batch.targets, classes)["loss"].mean()
+            value = scores(self.plan.loss, cast_floats(outputs, "float32"), batch.targets)[
+                "loss"
+            ].mean()
             return factor * value, (value, stats)
 
         differentiate = jax.grad(loss, has_aux=True)
@@ -141,11 +148,3 @@ class Program:
         extra = {"learning_rate": rate, "client_size": client_size}
         params, state = plan.stepper.step(gradient, worker.state, worker.params, **extra)
         return worker._replace(params=params, state=state)
-
-
-def _key(seed: jax.Array, *path: jax.Array | int) -> jax.Array:
-    # Another seed than the scheme's, whose keys must not repeat these.
-    key = jax.random.key(~seed)
-    for number in path:
-        key = jax.random.fold_in(key, number)
-    return key

@@ -60,12 +60,13 @@ class Store:
 
     def finished_rows(self) -> list[Row] | None:
         """The rows of a run that has ended. Its checkpoints may have been deleted since."""
-        saved = not self._checkpoints.folder.exists() or self._steps in self._checkpoints.steps()
-        rows = self.folder.rows() if messages.index() == 0 else []
-        answers = messages.share((saved and self.folder.has_model(), rows))
-        rows = answers[0][1]
-        whole = all(saved for saved, _ in answers)
-        return rows if whole and rows and rows[-1]["step"] == self._steps else None
+        rows = messages.share(self.folder.rows() if messages.index() == 0 else None)[0]
+        if not rows or not (rows[-1]["step"] == self._steps or rows[-1].get("stopped")):
+            return None
+        saved = (
+            not self._checkpoints.folder.exists() or rows[-1]["step"] in self._checkpoints.steps()
+        )
+        return rows if all(messages.share(saved and self.folder.has_model())) else None
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:

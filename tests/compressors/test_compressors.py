@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 import jaxsgd
 from jaxsgd import adaptive_threshold, allreduce, cast, powersgd, threshold, top_k
 from jaxsgd.compressors import bits
-from tests.support.collectives import collectives
-from tests.support.running import WAYS, Problem, assert_close, fed, final, history, stack
+from jaxsgd.testing import Problem, collectives
+from tests.support.running import WAYS, assert_close, fed, final, history, stack
 from tests.support.table import COMPRESSORS, build
 
 GRADIENTS = np.random.default_rng(0).normal(size=(6, 3, 20, 30)).astype(np.float32)

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 import jaxsgd
+from jaxsgd.testing import Problem
 from tests.support import reference
-from tests.support.running import Problem, assert_close, flat, step_function
+from tests.support.running import assert_close, flat, step_function
 from tests.support.table import SCHEMES, build, optimizer_for, tolerance
 
 coordinator, processes, own = (argument.split("=")[1] for argument in sys.argv[1:])

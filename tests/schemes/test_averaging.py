@@ -8,10 +8,9 @@ import pytest
 
 import jaxsgd
 from jaxsgd import allreduce, chain, circulant, complete, gossip, local, local_sgd, ring
-from tests.support.collectives import collectives, executions
+from jaxsgd.testing import Problem, collectives, executions
 from tests.support.running import (
     WAYS,
-    Problem,
     assert_close,
     fed,
     final,

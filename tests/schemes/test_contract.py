@@ -1,15 +1,14 @@
 """What every scheme promises."""
 
-import flax.serialization
 import jax
 import numpy as np
 import pytest
 
 import jaxsgd
 from jaxsgd import expressions
+from jaxsgd.testing import Problem, check_scheme
 from tests.support import reference
-from tests.support.collectives import bytes_on_the_network, executions
-from tests.support.running import WAYS, Problem, assert_close, flat, history, stack, step_function
+from tests.support.running import WAYS, assert_close, flat, history, stack, step_function
 from tests.support.table import SCHEMES, build, optimizer_for, tolerance
 
 STEPS = 7
@@ -34,39 +33,44 @@ def test_it_agrees_with_a_numpy_loop(text, workers, float64):
 
 
 @every_scheme
-def test_it_gives_one_result_in_every_way_of_running(text):
-    scheme, optimizer = build(text, 6), optimizer_for(text)
-    runs = [history(scheme, Problem(6), STEPS, optimizer, way)[1][-1] for way in WAYS]
-    for params, state in runs[1:]:
-        assert_close(params, runs[0][0], tolerance(text, 2e-5))
-        assert jaxsgd.bytes_sent(state) == jaxsgd.bytes_sent(runs[0][1])
-        assert jaxsgd.payload_bytes(state) == jaxsgd.payload_bytes(runs[0][1])
+def test_it_keeps_the_contract(text):
+    check_scheme(build(text, 6), 6, optimizer_for(text), STEPS, tolerance(text, 2e-5))
 
 
 @every_scheme
-def test_it_is_traced_once_resumes_exactly_and_counts_what_it_sends(text):
-    problem, traces = Problem(4), []
-    tx = jaxsgd.distribute(optimizer_for(text), build(text), 4)
+def test_it_lowers_for_a_gpu_and_a_tpu_with_exact_products(text):
+    problem, tx = Problem(4), jaxsgd.distribute(optimizer_for(text), build(text), 4)
+    first = jax.eval_shape(lambda: stack((problem.start, tx.init(problem.start)), 4))
+    step = WAYS["two devices"](step_function(tx), 4)
+    module = jax.export.export(step, platforms=["cuda", "tpu"])(*first, problem.a, problem.b)
+    products = [line for line in module.mlir_module().splitlines() if "dot_general" in line]
+    assert all("HIGHEST" in line for line in products)
+    assert "f64>" not in module.mlir_module()
 
-    def step(*arguments):
-        traces.append(arguments)
-        return step_function(tx)(*arguments)
 
-    first = jax.device_get(stack((problem.start, tx.init(problem.start)), 4))
-    # A compiled function refuses a state whose shapes or types have changed.
-    compiled = WAYS["shard_map"](step, 4).lower(*first, problem.a, problem.b).compile()
+class Uncounted(jaxsgd.Scheme):
+    def after_update(self, me, workers):
+        with workers.uncounted():
+            return me.mixed(workers.mean)
 
-    def advance(carried, steps):
-        for _ in range(steps):
-            carried = jax.device_get(compiled(*carried, problem.a, problem.b))
-        return carried
 
-    with executions() as counts:
-        unbroken = advance(first, STEPS)
-    assert len(traces) == 1
-    sent = bytes_on_the_network(compiled, counts, 4)
-    assert jaxsgd.bytes_sent(unbroken[1]) == sent
+class Forgetful(jaxsgd.Scheme):
+    traces = 0
 
-    stored = flax.serialization.to_bytes(advance(first, 3))
-    resumed = advance(flax.serialization.from_bytes(first, stored), STEPS - 3)
-    jax.tree.map(np.testing.assert_array_equal, resumed, unbroken)
+    def after_update(self, me, workers):
+        self.traces += 1
+        return me.replace(params=jaxsgd.trees.scale(me.params, 1 / self.traces))
+
+
+class Growing(jaxsgd.Scheme):
+    def after_update(self, me, workers):
+        return me.replace(state=me.params)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"),
+    [(Uncounted(), "counted 0 bytes"), (Forgetful(), "me.state"), (Growing(), "its structure")],
+)
+def test_a_scheme_that_breaks_the_contract_is_caught(scheme, message):
+    with pytest.raises(AssertionError, match=message):
+        check_scheme(scheme)

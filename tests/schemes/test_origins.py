@@ -8,7 +8,8 @@ import pytest
 
 import jaxsgd
 from jaxsgd import allreduce, group_powersgd, local_sgd, parameter_server, partial_average
-from tests.support.running import Problem, assert_close, fed, final, flat, history
+from jaxsgd.testing import Problem
+from tests.support.running import assert_close, fed, final, flat, history
 
 
 def agree(params):

@@ -1,4 +1,4 @@
-"""Quadratics with a different optimum for each worker, and what each method is known to do there."""
+"""Quadratics with a different optimum for each worker, and what each method must do there."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,8 @@ import optax
 import pytest
 
 import jaxsgd
-from tests.support.running import Problem, assert_close, fed, final, history
+from jaxsgd.testing import Problem
+from tests.support.running import assert_close, fed, final, history
 from tests.support.table import build
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -16,7 +17,7 @@ MOMENTUM = optax.sgd(0.05, momentum=0.9)
 
 
 def quadratic(text, steps=2000, optimizer=None, workers=8, sizes=None, devices=None):
-    """Each worker's x, the result and the last state, where client i's gradient is a_i (x - b_i)."""
+    """Each worker's x, the result and the last state. Client i's gradient is a_i (x - b_i)."""
     tx = jaxsgd.distribute(optimizer or optax.sgd(0.05), build(text), workers, clients=8)
 
     def step(held, _):

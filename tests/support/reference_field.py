@@ -223,7 +223,7 @@ def demo(k, chunk):
                 q = t * (ranks < k)
                 m[:, block] -= scipy.fft.idctn(q, axes=(1, 2), norm="ortho")
                 p = q.sum(0) / np.maximum((ranks < k).sum(0), 1)
-                signs[block] = np.sign(scipy.fft.idctn(p, norm="ortho"))
+                signs[block] = np.sign(scipy.fft.idctn(p, norm="ortho").round(12))
         s.x = s.x + s.update(signs + 0 * s.x)
 
     return rule

@@ -4,39 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, PartitionSpec
 
 import jaxsgd
-
-SHAPES = {"bias": (5,), "kernel": (12, 10), "scalar": (), "stack": (2, 5, 9)}
-
-
-class Problem:
-    """Worker i's loss is sum(a_i (x - b_i)^2) / 2, for each leaf."""
-
-    def __init__(self, workers, dtype=np.float32, shapes=SHAPES):
-        rng = np.random.default_rng(0)
-
-        def draw(function, *leading):
-            return {k: np.asarray(function((*leading, *s)), dtype) for k, s in shapes.items()}
-
-        self.workers = workers
-        self.start = draw(lambda shape: rng.normal(size=shape))
-        self.a = draw(lambda shape: rng.uniform(0.5, 1.5, shape), workers)
-        self.b = draw(lambda shape: rng.normal(size=shape), workers)
-
-
-def stack(tree, workers):
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (workers, *jnp.shape(x))), tree)
-
-
-def under_shard_map(function, workers):
-    def on_device(*arguments):
-        results = function(*jax.tree.map(lambda x: x[0], arguments))
-        return jax.tree.map(lambda x: x[None], results)
-
-    mesh, spec = Mesh(np.array(jax.devices()[:workers]), ("workers",)), PartitionSpec("workers")
-    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec))
+from jaxsgd import replicate as stack
+from jaxsgd.testing import step_function, under_shard_map
 
 
 def spread_over(devices):
@@ -51,15 +22,6 @@ WAYS = {
     "two devices": spread_over(2),
     "three devices": spread_over(3),
 }
-
-
-def step_function(tx):
-    def step(params, state, a, b):
-        gradient = jax.tree.map(lambda x, a, b: a * (x - b), params, a, b)
-        updates, state = tx.update(gradient, state, params)
-        return optax.apply_updates(params, updates), state
-
-    return step
 
 
 def history(scheme, problem, steps, optimizer=None, way="vmap", **options):

@@ -7,7 +7,7 @@ from PIL import Image
 from jaxsgd import trees
 from jaxsgd.config import Settings
 from jaxsgd.data.sources import read_dataset
-from jaxsgd.training.feed import place_feed
+from jaxsgd.training.feed import supply_for
 from jaxsgd.training.plan import make_plan
 from jaxsgd.training.step import Program
 from tests.support.running import assert_close
@@ -28,8 +28,8 @@ def test_sampled_clients_give_one_result_on_any_devices_and_learn(scheme, tmp_pa
 def test_clients_cost_fedavg_no_state():
     def sizes(clients):
         plan = make_plan(Settings(**{**TINY, "scheme": "fedavg(2)"}, clients=clients))
-        state = Program(plan).first.eval_shape(np.uint32(0))
-        return trees.nbytes(state), trees.nbytes(place_feed(plan).examples)
+        state = Program(plan).first.eval_shape(np.uint32(0), {})
+        return trees.nbytes(state), supply_for(plan).nbytes
 
     assert sizes(1400) == sizes(5)
 
@@ -54,6 +54,6 @@ def test_each_workers_own_accuracy(tmp_path):
         read_dataset("digits").test,
     )
     logits = jax.vmap(lambda params: model.network.infer(params, {}, test.inputs))(stack)
-    accuracies = (logits.argmax(-1) == test.targets).mean(1)
+    accuracies = np.array(logits.argmax(-1) == test.targets).mean(1)
     found = rows[-1]["worker_accuracy_mean"], rows[-1]["worker_accuracy_worst"]
     assert found == pytest.approx((accuracies.mean(), accuracies.min()))

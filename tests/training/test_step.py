@@ -8,7 +8,7 @@ import jaxsgd
 from jaxsgd.cli import main
 from jaxsgd.config import Settings
 from jaxsgd.data.sources import read_dataset
-from jaxsgd.training.feed import place_feed
+from jaxsgd.training.feed import supply_for
 from jaxsgd.training.plan import make_plan
 from jaxsgd.training.precision import all_finite
 from jaxsgd.training.step import Program
@@ -19,8 +19,8 @@ from tests.support.training import TINY, Noisy, train
 def start(**changes):
     """The first stack, and a function that advances one."""
     plan = make_plan(Settings(**{**TINY, **changes}))
-    program, feed = Program(plan), place_feed(plan)
-    first = jax.device_get(program.first(np.uint32(0)))
+    program, (feed, _) = Program(plan), next(supply_for(plan).feeds(0, 1))
+    first = jax.device_get(program.start())
     return first, lambda stack, steps: jax.device_get(program.advance(stack, feed, steps))
 
 

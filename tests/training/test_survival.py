@@ -144,7 +144,7 @@ def test_a_diverged_run_names_the_step_and_keeps_a_finite_checkpoint(tmp_path):
     "changes", [{"model": "mlp(hidden=(1000000, 1000000))"}, {"image_size": 100_000}]
 )
 def test_a_run_that_cannot_fit_is_refused_with_the_estimate(tmp_path, changes):
-    with pytest.raises(ValueError, match=r"needs about [\d.]+ TB .* lower workers"):
+    with pytest.raises(ValueError, match=r"needs about [\d.]+ [TG]B .* lower workers"):
         train(tmp_path / "run", **changes)
     assert list(tmp_path.iterdir()) == []
 

@@ -1,0 +1,168 @@
+"""Checks for a scheme of your own: the ones that every built-in scheme passes."""
+
+import collections
+import contextlib
+import math
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxsgd.distribute import distribute
+from jaxsgd.placement import replicate, split_cpu, spread
+from jaxsgd.schemes.base import Scheme
+from jaxsgd.traffic import bytes_sent, payload_bytes
+from jaxsgd.trees import Tree
+
+SHAPES = {"bias": (5,), "kernel": (12, 10), "scalar": (), "stack": (2, 5, 9)}
+_COLLECTIVE = re.compile(
+    r"%?([\w.-]+) = (\(.*?\)|\S+) (all-reduce|all-gather|all-to-all|collective-permute)\("
+)
+
+
+def check_scheme(
+    scheme: Scheme,
+    workers: int = 6,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 7,
+    tolerance: float = 1e-4,
+) -> None:
+    """Raises AssertionError unless, on a small problem, the scheme:
+
+    - stays finite, and keeps the shapes and types of its state, so that it compiles once;
+    - gives one result under `vmap`, `pmap`, `shard_map`, and with several workers on a device;
+    - resumes exactly, in a new program, from its state alone;
+    - counts the bytes of the collectives that really run.
+
+    Call it before JAX has started, so that it can split the CPU into a device for each worker.
+    Take enough `steps` for the scheme to communicate.
+    """
+    split_cpu(max(workers, 8))
+    problem, optimizer = Problem(workers), optimizer or optax.sgd(0.05, momentum=0.9)
+    tx = distribute(optimizer, scheme, workers)
+    first = jax.device_get(replicate((problem.start, tx.init(problem.start)), workers))
+
+    def advance(step: Callable[..., Any], held: Tree, steps: int) -> Tree:
+        for _ in range(steps):
+            held = jax.device_get(step(*held, problem.a, problem.b))
+        return held
+
+    def vmapped() -> Callable[..., Any]:
+        return jax.jit(jax.vmap(step_function(tx), axis_name="workers"))
+
+    step = vmapped()
+    halfway = advance(step, first, steps // 2)
+    expected = advance(step, halfway, steps - steps // 2)
+    assert _types(expected) == _types(first), "the state changed its structure, shapes or types"
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected)), "a value is not finite"
+    resumed = advance(vmapped(), halfway, steps - steps // 2)
+    _compare(resumed, expected, 0, "in a new program; keep everything in me.state")
+
+    def agrees(step: Callable[..., Any], where: str) -> None:
+        params, state = advance(step, first, steps)
+        _compare(params, expected[0], tolerance, where)
+        for count in (bytes_sent, payload_bytes):
+            assert count(state) == count(expected[1]), f"{count.__name__} differs {where}"
+
+    available = jax.local_device_count()
+    shared = max(
+        n for n in range(1, available + 1) if workers % n == 0 and n <= max(1, workers // 2)
+    )
+    for devices in {1, shared}:
+        agrees(
+            jax.jit(spread(step_function(tx), workers, devices=devices)), f"on {devices} device(s)"
+        )
+    if available < workers or jax.default_backend() != "cpu":
+        needed = f"JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES={workers}"
+        warnings.warn(
+            f"pmap, shard_map and byte counts were not checked: set {needed}", stacklevel=2
+        )
+        return
+    agrees(jax.pmap(step_function(tx), "workers"), "under pmap")
+    compiled = (
+        under_shard_map(step_function(tx), workers).lower(*first, problem.a, problem.b).compile()
+    )
+    with executions() as counts:
+        agrees(compiled, "under shard_map")
+    others = (workers - 1) / workers
+    cost = {"all-reduce": 2 * others, "all-gather": others, "all-to-all": others}
+    found = collectives(compiled).items()
+    real = sum(counts[name] / workers * cost.get(kind, 1) * size for name, (kind, size) in found)
+    # A 16-bit all-reduce is padded until the devices can share it equally.
+    padding = 4 * sum(counts[name] for name, (kind, _) in found if kind == "all-to-all")
+    counted = bytes_sent(expected[1])
+    assert -1e-6 <= real - counted <= padding + 1e-6, f"counted {counted} bytes, but sent {real}"
+
+
+class Problem:
+    """Worker i's loss is sum(a_i (x - b_i)^2) / 2, for each leaf."""
+
+    def __init__(self, workers: int, dtype: type = np.float32, shapes: dict = SHAPES) -> None:
+        rng = np.random.default_rng(0)
+
+        def draw(function: Callable[[tuple], Any], *leading: int) -> dict[str, np.ndarray]:
+            return {k: np.asarray(function((*leading, *s)), dtype) for k, s in shapes.items()}
+
+        self.workers = workers
+        self.start = draw(lambda shape: rng.normal(size=shape))
+        self.a = draw(lambda shape: rng.uniform(0.5, 1.5, shape), workers)
+        self.b = draw(lambda shape: rng.normal(size=shape), workers)
+
+
+def step_function(tx: optax.GradientTransformation) -> Callable[..., tuple[Tree, Tree]]:
+    """One worker's step on a `Problem`."""
+
+    def step(params: Tree, state: Tree, a: Tree, b: Tree) -> tuple[Tree, Tree]:
+        gradient = jax.tree.map(lambda x, a, b: a * (x - b), params, a, b)
+        updates, state = tx.update(gradient, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def under_shard_map(function: Callable[..., Any], workers: int) -> Any:
+    def on_device(*arguments: Tree) -> Tree:
+        results = function(*jax.tree.map(lambda x: x[0], arguments))
+        return jax.tree.map(lambda x: x[None], results)
+
+    mesh, spec = Mesh(np.array(jax.devices()[:workers]), ("workers",)), PartitionSpec("workers")
+    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec))
+
+
+def collectives(compiled: Any) -> dict[str, tuple[str, int]]:
+    """For each collective instruction of a program: its kind, and the bytes of its result."""
+    found = {}
+    for name, shapes, kind in _COLLECTIVE.findall(compiled.as_text()):
+        arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shapes)
+        sizes = (int(b or 8) // 8 * math.prod(map(int, re.findall(r"\d+", d))) for b, d in arrays)
+        found[name] = kind, sum(sizes)
+    return found
+
+
+@contextlib.contextmanager
+def executions() -> Iterator[collections.Counter[str]]:
+    """Yields a counter that, afterwards, holds how often each instruction ran on any CPU device."""
+    counts: collections.Counter[str] = collections.Counter()
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            yield counts
+        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        counts.update(e.name for plane in trace.planes for line in plane.lines for e in line.events)
+
+
+def _types(tree: Tree) -> Any:
+    return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+
+def _compare(found: Tree, expected: Tree, tolerance: float, where: str) -> None:
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, tolerance, tolerance, err_msg=f"another result {where}")
