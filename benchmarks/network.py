@@ -2,9 +2,11 @@
 
 python benchmarks/network.py traffic [SCHEME ...]
 python benchmarks/network.py slow --torch-python=PATH
+python benchmarks/network.py predict
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import sys
@@ -17,8 +19,11 @@ import measuring
 from namespaces import cluster
 from schemes import SCHEMES
 
+import jaxsgd
+from jaxsgd.runs import training_seconds
+
 HERE = Path(__file__).parent
-HOSTS = 4
+HOSTS, TARGET = 4, 0.88
 # Each with PyTorch's match, and a number of steps that takes a few seconds at 100 Mbit/s.
 SLOW = {
     "allreduce()": ("allreduce", 24),
@@ -76,9 +81,43 @@ def slow(torch_python: str, repeats: int, dataset: Path) -> None:
         measuring.print_row([f"`{text}`", *map(measuring.median_and_range, (a, b)), ratios])
 
 
+def predict(scratch: Path) -> None:
+    """The report's prediction from runs in one process, against the same runs on real links."""
+    config = {"dataset": "digits", "workers": HOSTS, "steps": 32, "eval_every": 8}
+    schemes = ["allreduce()", "gossip(ring())", "local_sgd(every=8)", "allreduce(powersgd(2))"]
+    table = []
+    for rate in ("5mbit", "20mbit"):
+        with contextlib.redirect_stdout(None):
+            summary = jaxsgd.compare(
+                config, schemes, scratch / "study", bandwidth=rate, target=TARGET
+            )
+        with cluster(HOSTS, rate) as run:  # the first run also opens the connections
+            results = train(
+                run, [{**config, "steps": 1}, *({**config, "scheme": s} for s in schemes)]
+            )[1:]
+        for row, hosts in zip(summary, results, strict=True):
+            rows = hosts[0]["rows"]
+            reached = next(i for i, own in enumerate(rows) if own["test_accuracy"] >= TARGET)
+            real, predicted = training_seconds(rows, HOSTS * 32)[reached], row["predicted_seconds"]
+            table.append(
+                [
+                    f"`{row['label']}`",
+                    rate,
+                    f"{predicted:.2f}",
+                    f"{real:.2f}",
+                    f"{predicted / real - 1:+.0%}",
+                ]
+            )
+    measuring.print_header(
+        "Scheme", "Rate", f"Predicted seconds to {TARGET:.0%}", "Measured", "Error"
+    )
+    for cells in table:
+        measuring.print_row(cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("table", choices=["traffic", "slow"])
+    parser.add_argument("table", choices=["traffic", "slow", "predict"])
     parser.add_argument("schemes", nargs="*", default=SCHEMES)
     parser.add_argument("--torch-python", default=sys.executable, help="a Python with PyTorch")
     parser.add_argument("--repeats", type=int, default=3)
@@ -87,6 +126,8 @@ def main() -> None:
         dataset = measuring.random_images(Path(scratch), count=2000)
         if given.table == "traffic":
             traffic(given.schemes, dataset)
+        elif given.table == "predict":
+            predict(Path(scratch))
         else:
             slow(given.torch_python, given.repeats, dataset)
 

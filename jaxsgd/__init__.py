@@ -60,6 +60,8 @@ if TYPE_CHECKING:
     from jaxsgd.models.resnet import resnet18, resnet20, resnet50
     from jaxsgd.models.transformer import transformer
     from jaxsgd.models.xception import xception
+    from jaxsgd.reports.report import report
+    from jaxsgd.study import compare
     from jaxsgd.synflow import synflow_score
     from jaxsgd.training.loop import train
 
@@ -69,6 +71,8 @@ __version__ = "0.1.0"
 _LAZY = {
     "default_config": "config",
     "read_config": "config",
+    "compare": "study",
+    "report": "reports.report",
     "connect": "hosts.connecting",
     "load": "loading",
     "register": "expressions",

@@ -14,6 +14,8 @@ from jaxsgd.data.sources import NAMES
 from jaxsgd.errors import RunError, UsageError, unknown
 from jaxsgd.hosts import lifeline, messages
 from jaxsgd.hosts.connecting import connect
+from jaxsgd.reports.report import report
+from jaxsgd.study import compare, label_entries
 from jaxsgd.training import profiling
 from jaxsgd.training.loop import Run
 from jaxsgd.training.plan import make_plan
@@ -24,6 +26,7 @@ Trains one model on many workers that talk as little as possible.
 
   jaxsgd --config=digits_ring
   jaxsgd --config=my_config.py --config.workers=16 --config.scheme="local_sgd(every=8)"
+  jaxsgd --config=digits_ring --seeds=3 --compare="allreduce()" --compare="gossip(ring())"
 """
 
 
@@ -51,23 +54,62 @@ def _run(arguments: Sequence[str]) -> None:
             read_config(options.config)  # it may register names
         print(_help(options))
         return
+    network = {name: options[name].value for name in ("bandwidth", "latency", "target")}
+    if options.report:
+        _refuse_beside(options, "--report", "config", "compare", "sweep", "seeds", "profile")
+        report(options.report, options.workdir, **network)
+        return
     if not options.config:
         raise UsageError("give --config=FILE, or a shipped name such as --config=digits_ring")
     cluster = options.coordinator, options.processes, options.process_id
     if options.distributed or cluster != (None, None, None):
         connect(*cluster)
-    config = read_config(options.config)
-    for name in KEYS:
-        if (flag := options[f"config.{name}"]).present:
-            config[name] = _value(name, flag.value)
-    plan = make_plan(Settings.from_config(config))
-    run = Run(plan, options.workdir, Path(options.config.strip()).stem)
+    given = {name: options[f"config.{name}"] for name in KEYS}
+    overrides = {name: _value(name, flag.value) for name, flag in given.items() if flag.present}
+    config, name = {**read_config(options.config), **overrides}, Path(options.config.strip()).stem
+
+    if options.compare or options.sweep or options["seeds"].present or any(network.values()):
+        _refuse_beside(options, "a study", "profile")
+        # The command line wins over an entry's config file, but not over the scheme that it is.
+        overrides.pop("scheme", None)
+        entries = label_entries(options.compare or [config["scheme"]])
+        entries = {label: changes | overrides for label, changes in entries.items()}
+        workdir, sweep = (
+            options.workdir or f"runs/{name}-study",
+            dict(map(_sweep, options.sweep or [])),
+        )
+        compare(config, entries, workdir, seeds=options.seeds, sweep=sweep, **network)
+        return
+    run = Run(make_plan(Settings.from_config(config)), options.workdir, name)
     if options.profile:
         folder = run.store.folder.path / "profile"
         print("Compiling and timing each part of a step", flush=True)
-        print(profiling.report(profiling.profile(plan, folder), folder))
+        print(profiling.report(profiling.profile(run.plan, folder), folder))
     else:
         run.finish()
+
+
+def _refuse_beside(options: flags.FlagValues, task: str, *names: str) -> None:
+    for name in names:
+        if options[name].present:
+            raise UsageError(f"--{name} does not go with {task}; leave one out")
+
+
+def _sweep(text: str) -> tuple[str, list[Any]]:
+    """From KEY=A,B,C. Commas inside brackets do not split."""
+    key, _, listed = (part.strip() for part in text.partition("="))
+    if (key := key.removeprefix("config.")) not in KEYS:
+        raise unknown("key to sweep", key, KEYS)
+    values, depth = [""], 0
+    for character in listed:
+        depth += (character in "([{") - (character in ")]}")
+        if character == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += character
+    if not all(map(str.strip, values)):
+        raise UsageError(f"--sweep={text} has an empty value; write such as --sweep={key}=A,B,C")
+    return key, [_value(key, value) for value in values]
 
 
 def _define() -> flags.FlagValues:
@@ -75,6 +117,13 @@ def _define() -> flags.FlagValues:
     to: dict[str, Any] = {"flag_values": options}
     flags.DEFINE_string("config", None, "a config file, or the name of a shipped one", **to)
     flags.DEFINE_string("workdir", None, "the run's folder; unset: under runs/", **to)
+    flags.DEFINE_multi_string("compare", None, "a scheme or a config file; repeat for each", **to)
+    flags.DEFINE_integer("seeds", 1, "how many seeds each one runs on", **to)
+    flags.DEFINE_multi_string("sweep", None, "KEY=A,B,C: each gets its best; repeatable", **to)
+    flags.DEFINE_multi_string("report", None, "compare the runs in this folder; repeatable", **to)
+    flags.DEFINE_string("bandwidth", None, "such as 100Mbit: predict the time to --target", **to)
+    flags.DEFINE_string("latency", None, "one way, such as 20ms", **to)
+    flags.DEFINE_string("target", None, "an accuracy, such as 0.9", **to)
     flags.DEFINE_bool("profile", False, "time the parts of a step, in place of training", **to)
     flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, for several hosts", **to)
     flags.DEFINE_integer("processes", None, "the number of hosts", **to)
@@ -107,7 +156,7 @@ def _value(name: str, text: Any) -> Any:
     """A key's value from the command line. Text that is no number is left for the key's check."""
     kind = KEYS[name].metadata["kind"]
     if kind is bool:
-        return text
+        return {"true": True, "false": False}.get(str(text).strip().lower(), text)
     if KEYS[name].default is None and text.strip().lower() in ("none", ""):
         return None
     try:

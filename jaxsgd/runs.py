@@ -23,7 +23,16 @@ from jaxsgd.trees import Tree
 FORMAT_VERSION = 1
 Row = dict[str, Any]
 
-_OURS = ("metrics.jsonl", "model.npz", "curves.png", "partition.png", "checkpoints", "tensorboard")
+_OURS = (
+    "metrics.jsonl",
+    "model.npz",
+    "curves.png",
+    "partition.png",
+    "topologies.json",
+    "diverged.txt",
+    "checkpoints",
+    "tensorboard",
+)
 # These do not change the result. The data counts by its content, and epochs by their steps.
 _NOT_IDENTITY = ("dataset", "data_dir", "stream", "epochs", "devices", "checkpoint_every")
 
@@ -62,6 +71,8 @@ class RunFolder:
         self._config = self.path / "config.json"
         self._metrics = self.path / "metrics.jsonl"
         self._model = self.path / "model.npz"
+        self._topologies = self.path / "topologies.json"
+        self._divergence = self.path / "diverged.txt"
 
     def record(self) -> Row:
         try:
@@ -119,6 +130,22 @@ class RunFolder:
             os.truncate(self._metrics, whole)
             raise
 
+    def topologies(self) -> dict[str, list[list[int]]]:
+        """For each topology of the scheme, its links as (sender, receiver)."""
+        return json.loads(self._topologies.read_bytes()) if self._topologies.exists() else {}
+
+    def write_topologies(self, links: dict[str, list[list[int]]]) -> None:
+        with replacing(self._topologies) as file:
+            file.write(json.dumps(links).encode())
+
+    def divergence(self) -> str:
+        """What was said when the run diverged, if it did."""
+        return self._divergence.read_text("utf-8") if self._divergence.exists() else ""
+
+    def write_divergence(self, message: str) -> None:
+        with replacing(self._divergence) as file:
+            file.write(message.encode())
+
     def has_model(self) -> bool:
         return zipfile.is_zipfile(self._model)
 
@@ -147,6 +174,19 @@ def score_name(row: Row) -> str:
     """The figure that a run is judged by: its accuracy if it has one, and otherwise its loss."""
     names = (f"{held}_{name}" for name in ("accuracy", "loss") for held in ("test", "validation"))
     return next(name for name in names if name in row)
+
+
+def sign(score: str) -> int:
+    """1 if more of this score is better, and -1 if less is."""
+    return 1 if score.endswith("accuracy") else -1
+
+
+def format_score(value: float | None, score: str) -> str:
+    return "" if value is None else format(value, ".2%" if sign(score) > 0 else ".4f")
+
+
+def has_ended(rows: list[Row], steps: int) -> bool:
+    return bool(rows and (rows[-1]["step"] == steps or rows[-1].get("stopped")))
 
 
 def training_seconds(rows: list[Row], samples_per_step: int) -> np.ndarray:

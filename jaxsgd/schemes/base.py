@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxsgd import trees
-from jaxsgd.topologies.base import everyone
+from jaxsgd.topologies.base import Topology, everyone
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
@@ -96,9 +96,13 @@ class Scheme:
     def check(self, size: int) -> None:
         """Raises `UsageError` if the scheme cannot work with `size` workers."""
 
+    def topologies(self, size: int) -> list[Topology]:
+        """Those that it mixes over, if any."""
+        return []
+
     def links(self, size: int) -> np.ndarray:
         """Pairs of workers whose values are ever averaged together; none for a silent scheme."""
-        return everyone(size)
+        return np.concatenate([t.links(size) for t in self.topologies(size)] or [everyone(size)])
 
     def owns(self, hook: str) -> bool:
         """Whether it has a "result" or a "client" of its own."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxsgd.errors import UsageError, check_kind
 from jaxsgd.schemes.base import Replica, Scheme
+from jaxsgd.topologies.base import Topology
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
@@ -56,6 +57,9 @@ class Composite(Scheme, abc.ABC):
     def check(self, size: int) -> None:
         for part in self.parts():
             part.check(size)
+
+    def topologies(self, size: int) -> list[Topology]:
+        return [topology for part in self.parts() for topology in part.topologies(size)]
 
     def links(self, size: int) -> np.ndarray:
         return np.concatenate([part.links(size) for part in self.parts()])

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import ClassVar
 
-import numpy as np
-
 from jaxsgd.errors import check_kind
 from jaxsgd.schemes.base import Scheme
 from jaxsgd.topologies.base import Topology, require
@@ -25,8 +23,8 @@ class Decentralised(Scheme):
     def check(self, size: int) -> None:
         require(self, self.topology, size, *self.needs)
 
-    def links(self, size: int) -> np.ndarray:
-        return self.topology.links(size)
+    def topologies(self, size: int) -> list[Topology]:
+        return [self.topology]
 
     def pull(self, values: Tree, workers: Workers) -> Tree:
         """D(v) = W v - v, for a scheme that mixes on every step."""

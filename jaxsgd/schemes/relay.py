@@ -11,8 +11,9 @@ import numpy as np
 from jaxsgd import trees
 from jaxsgd.errors import UsageError, check_choice
 from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.topologies.graphs import from_graph
-from jaxsgd.topologies.routes import own
+from jaxsgd.topologies.base import Topology
+from jaxsgd.topologies.graphs import from_graph, metropolis
+from jaxsgd.topologies.routes import Route, own
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
@@ -43,25 +44,20 @@ class relay(Scheme):
             graph = self.tree if isinstance(self.tree, from_graph) else from_graph(self.tree)
             object.__setattr__(self, "tree", graph.graph)
 
+    def topologies(self, size: int) -> list[Topology]:
+        if isinstance(self.tree, str):
+            return [tree(self.tree)]
+        return [from_graph(self.tree)]
+
     def check(self, size: int) -> None:
-        if (
-            edges := sum(route.real.sum() for route in self.topology_for(size).routes(size)) // 2
-        ) != size - 1:
+        if (edges := sum(route.real.sum() for route in self._routes(size)) // 2) != size - 1:
             raise UsageError(f"relay needs a tree, with {size - 1} edges; this graph has {edges}")
 
-    def links(self, size: int) -> np.ndarray:
-        return self.topology_for(size).links(size)
-
     def init(self, me: Replica, workers: Workers) -> list[Tree]:
-        nothing = trees.zeros_like((me.params, jnp.float32(0)))
-        return [nothing for _ in self.topology_for(workers.size).routes(workers.size)]
+        return [trees.zeros_like((me.params, jnp.float32(0))) for _ in self._routes(workers.size)]
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
-        routes, mine = (
-            self.topology_for(workers.size).routes(workers.size),
-            (me.params, jnp.float32(1)),
-        )
-        arrived = []
+        routes, mine, arrived = self._routes(workers.size), (me.params, jnp.float32(1)), []
         for route in routes:
             message = mine
             for other, stored in zip(routes, me.state, strict=True):
@@ -71,9 +67,14 @@ class relay(Scheme):
         params = jax.tree.map(lambda x: x / count.astype(x.dtype), total)
         return me.replace(params=params, state=arrived)
 
-    def topology_for(self, size: int) -> from_graph:
-        if not isinstance(self.tree, str):
-            return from_graph(self.tree)
-        return from_graph(
-            [(i, i // 2 if self.tree == "binary" else max(i - 1, 0)) for i in range(size)]
-        )
+    def _routes(self, size: int) -> list[Route]:
+        return self.topologies(size)[0].routes(size)
+
+
+@dataclasses.dataclass(frozen=True)
+class tree(Topology):
+    kind: str
+
+    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+        parents = [i // 2 if self.kind == "binary" else max(i - 1, 0) for i in range(size)]
+        return metropolis(size, enumerate(parents))

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from jaxsgd import trees
 from jaxsgd.hosts import messages
-from jaxsgd.runs import Row, score_name, training_seconds
+from jaxsgd.runs import Row, format_score, score_name, training_seconds
 from jaxsgd.training.plan import Plan
 from jaxsgd.trees import Tree
 from jaxsgd.units import format_bytes, format_count, format_duration
@@ -92,7 +92,9 @@ class Console:
             self._bar.close()
             self._bar = None
 
-    def conclude(self, rows: list[Row]) -> None:
+    def conclude(self, rows: list[Row], earlier: bool) -> None:
+        if earlier:
+            self.say(f"The run in {self._workdir} is already finished.")
         last, samples = rows[-1], self._plan.samples_per_step
         name, value = _score(last)
         speed = last["step"] * samples / training_seconds(rows, samples)[-1]
@@ -118,6 +120,19 @@ class Console:
         return f"  {format_duration(pace * steps)} left" if steps else ""
 
 
+class BriefConsole(Console):
+    """For the runs of a study, which shows their progress and sums them up itself."""
+
+    def introduce(self, variables: Tree) -> None:
+        pass
+
+    def row(self, row: Row) -> None:
+        pass
+
+    def conclude(self, rows: list[Row], earlier: bool) -> None:
+        pass
+
+
 def _score(row: Row) -> tuple[str, str]:
     name = score_name(row)
-    return name.replace("_", " "), format(row[name], "6.2%" if name.endswith("accuracy") else ".4f")
+    return name.replace("_", " "), format_score(row[name], name).rjust(6)

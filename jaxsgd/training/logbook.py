@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxsgd.data.partitions import full, iid
+from jaxsgd.expressions import choose
 from jaxsgd.hosts import messages
 from jaxsgd.runs import Row, RunFolder, replacing, score_name
 from jaxsgd.training.plan import Plan
 from jaxsgd.trees import Tree
 
 _MOST_CLIENTS = 200  # in the picture of a partition
+_MOST_NODES = 128  # in the picture of a topology
 
 
 class Logbook:
@@ -31,6 +33,8 @@ class Logbook:
             with replacing(self._events) as file:
                 file.writelines([_event(file_version="brain.Event:2"), *map(_row_event, rows)])
             plan = self._plan
+            if plan.settings.workers <= _MOST_NODES and (links := _links(plan)):
+                self._folder.write_topologies(links)
             labelled = plan.dataset.classes and plan.dataset.train.targets.ndim == 1
             if labelled and not isinstance(plan.partition, iid | full):
                 _draw_partition(plan, self._folder.path / "partition.png")
@@ -47,6 +51,16 @@ class Logbook:
         if self._writes and rows:
             title = "{model} on {dataset}: {workers} workers, {scheme}".format(**self._plan.written)
             _draw_curves(rows, title, self._folder.path / "curves.png")
+
+
+def _links(plan: Plan) -> dict[str, list[list[int]]]:
+    size = plan.settings.workers
+    return {
+        choose(topology).text.split("  #")[0]: np.argwhere(
+            np.transpose(topology.matrix(size, 0)) * (1 - np.eye(size))
+        ).tolist()
+        for topology in plan.stepper.scheme.topologies(size)
+    }
 
 
 def _row_event(row: Row) -> bytes:

@@ -15,7 +15,7 @@ from jaxsgd.data.cache import cache_folder
 from jaxsgd.errors import Diverged, RunError, first_line
 from jaxsgd.hosts import messages
 from jaxsgd.hosts.meetings import Meetings
-from jaxsgd.runs import Row
+from jaxsgd.runs import Row, has_ended
 from jaxsgd.training.checkpoints import local_values
 from jaxsgd.training.console import Console
 from jaxsgd.training.evaluation import Evaluator
@@ -73,10 +73,8 @@ class Run:
         folder = self.store.folder
         try:
             self.store.check()
-            if rows := self.store.finished_rows():
-                self.console.say(f"The run in {folder.path} is already finished.")
-            else:
-                rows = self._train()
+            earlier = self.store.finished_rows()
+            rows = earlier or self._train()
         except OSError as error:
             cause = error.strerror or error
             raise RunError(f"cannot write in {folder.path}: {cause}. {self._advice()}") from None
@@ -87,7 +85,7 @@ class Run:
             raise RunError(f"lost a host ({cause}). {self._advice()}") from None
         finally:
             self.console.close()
-        self.console.conclude(rows)
+        self.console.conclude(rows, bool(earlier))
         return Trained(self._model(folder.variables()), rows)
 
     def _model(self, variables: Any) -> TrainedModel:
@@ -95,8 +93,7 @@ class Run:
 
     @property
     def _ended(self) -> bool:
-        rows = self.progress.rows
-        return self.progress.step == self.plan.steps or bool(rows and rows[-1].get("stopped"))
+        return has_ended(self.progress.rows, self.plan.steps)
 
     def _train(self) -> list[Row]:
         _keep_compilations()
@@ -212,12 +209,14 @@ class Run:
 
     def _diverged(self, step: int) -> Diverged:
         saved = self.store.saved_step
-        return Diverged(
+        message = (
             f"training diverged at step {step:,}: the loss or the model is no longer finite. "
             f"Lower learning_rate (now {self.plan.settings.learning_rate:g}), or add a warm-up "
             'with schedule="cosine(warmup=0.05)".'
-            + (f" The checkpoint of step {saved:,} is kept." if saved else "")
-        )
+        ) + (f" The checkpoint of step {saved:,} is kept." if saved else "")
+        self.logbook.draw(self.progress.rows)
+        self.store.folder.write_divergence(message)
+        return Diverged(message)
 
     def _advice(self) -> str:
         saved = self.store.saved_step

@@ -61,7 +61,7 @@ class Store:
     def finished_rows(self) -> list[Row] | None:
         """The rows of a run that has ended. Its checkpoints may have been deleted since."""
         rows = messages.share(self.folder.rows() if messages.index() == 0 else None)[0]
-        if not rows or not (rows[-1]["step"] == self._steps or rows[-1].get("stopped")):
+        if not runs.has_ended(rows, self._steps):
             return None
         saved = (
             not self._checkpoints.folder.exists() or rows[-1]["step"] in self._checkpoints.steps()

@@ -1,0 +1,281 @@
+"""The figures of a comparison. An entry has one colour, line, marker and number in all of them."""
+
+import dataclasses
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter, PercentFormatter
+
+from jaxsgd.reports.entries import Entry, score_name
+from jaxsgd.reports.prediction import Question
+from jaxsgd.reports.summary import Summary
+
+STYLE: Any = {
+    "text.parse_math": False,  # a label is text, whatever it holds
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "pdf.fonttype": 42,
+}
+# Okabe and Ito's colours, which stay apart under colour blindness. Their yellow is too pale.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#56B4E9")
+_LINES = ("-", "--", ":", "-.")
+_MARKERS = "os^DvPX*<>hp"
+_AXES = {
+    "step": "step",
+    "bytes_sent": "bytes sent by each worker",
+    "payload_bytes": "payload bytes of each worker",
+    "seconds": "seconds of training, on this machine",
+    "consensus_distance": "consensus distance",
+}
+
+
+def draw(
+    entries: Sequence[Entry], summary: Summary, question: Question | None
+) -> Iterator[tuple[str, str, Figure]]:
+    """Each figure with its file name and its caption."""
+    score = score_name(entries)
+    name = score.partition("_")[2]
+    yield (
+        "trade_off",
+        (
+            f"Final {name} against bytes. A ring marks each best trade-off: no other entry is "
+            "both better and cheaper. Bars show one standard deviation over seeds."
+        ),
+        _trade_off(entries, summary, score),
+    )
+    if question:
+        yield (
+            "prediction",
+            (
+                "A prediction, not a measurement: the time to the target at each bandwidth. "
+                "The strip shows which entry is fastest."
+            ),
+            _winners(entries, question),
+        )
+    band = "Lines are means over seeds, and bands one standard deviation."
+    for x, noun in [
+        ("step", "steps"),
+        ("bytes_sent", "bytes"),
+        ("payload_bytes", "payload"),
+        ("seconds", "time"),
+    ]:
+        caption = f"{name.capitalize()} against {noun}. {band}"
+        yield f"{name}_by_{noun}", caption, _curves(entries, x, "score", score)
+    yield (
+        "consensus",
+        (
+            "The workers' mean squared distance from their mean model. An entry whose workers are "
+            "equal at every evaluation has no line."
+        ),
+        _curves(entries, "step", "consensus_distance", score),
+    )
+    graphs = {
+        (label, run.settings["workers"]): edges
+        for entry in entries
+        for run in entry.runs
+        for label, edges in run.topologies.items()
+    }
+    if graphs:
+        yield (
+            "topologies",
+            ("Who hears whom. A topology that changes is shown in one round."),
+            _topologies(graphs),
+        )
+
+
+def _look(index: int) -> dict[str, Any]:
+    return {
+        "color": _COLOURS[index % len(_COLOURS)],
+        "linestyle": _LINES[index // len(_COLOURS) % len(_LINES)],
+        "marker": _MARKERS[index % len(_MARKERS)],
+    }
+
+
+def _canvas(entries: Sequence[Entry], **grid: Any) -> tuple[Figure, Any]:
+    """A figure with the legend below it, where it hides nothing."""
+    columns = 2 if max(len(entry.label) for entry in entries) <= 36 else 1
+    labels = [
+        textwrap.fill(f"{number}  {entry.label}", 84, subsequent_indent="     ", max_lines=2)
+        for number, entry in enumerate(entries, start=1)
+    ]
+    lines = math.ceil(sum(1 + label.count("\n") for label in labels) / columns)
+    figure = Figure(figsize=(7, 3.9 + 0.2 * lines), layout="constrained")
+    handles = [Line2D([], [], **_look(index)) for index in range(len(entries))]
+    figure.legend(
+        handles,
+        labels,
+        loc="outside lower left",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+        handlelength=3.2,
+    )
+    return figure, figure.subplots(**grid)
+
+
+def _logarithmic(axis: Any, formatter: Any) -> None:
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+    low, high = axis.get_view_interval()
+    axis.set_major_formatter(formatter)
+    axis.set_minor_formatter(formatter if high < 4 * low else NullFormatter())
+
+
+def _score_axis(axes: Axes, score: str) -> None:
+    axes.set_ylabel(score.replace("_", " "))
+    if score.endswith("accuracy"):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _curves(entries: Sequence[Entry], x: str, y: str, score: str) -> Figure:
+    figure, axes = _canvas(entries)
+    for index, entry in enumerate(entries):
+        if not (values := entry.curve(y)).size:
+            continue
+        along, mean = entry.curve(x).mean(0), values.mean(0)
+        spread = values.std(0, ddof=1) if len(values) > 1 and y == "score" else 0 * mean
+        shown = (along > 0) & ((mean > 1e-9) | (y == "score"))  # below that, it is rounding
+        along, mean, spread, look = along[shown], mean[shown], spread[shown], _look(index)
+        every = max(1, len(along) // 6)
+        axes.plot(
+            along, mean, **look, markersize=5, markevery=(index % every, every), linewidth=1.4
+        )
+        axes.fill_between(
+            along, mean - spread, mean + spread, color=look["color"], alpha=0.12, lw=0
+        )
+    axes.set_xlabel(_AXES[x])
+    drawn = any(len(line.get_xdata()) for line in axes.lines)  # type: ignore[arg-type]
+    if drawn and "bytes" in x:
+        _logarithmic(axes.xaxis, EngFormatter("B"))
+    if y == "score":
+        _score_axis(axes, score)
+    else:
+        axes.set_ylabel(_AXES[y])
+        if drawn:
+            _logarithmic(axes.yaxis, FuncFormatter(lambda value, _: f"{value:g}"))
+    return figure
+
+
+def _trade_off(entries: Sequence[Entry], summary: Summary, score: str) -> Figure:
+    figure, axes = _canvas(entries)
+    points = [
+        (i, row["bytes_sent"], row[score], row) for i, row in enumerate(summary) if row["seeds"]
+    ]
+    best = sorted((x, y) for _, x, y, row in points if row["best_trade_off"])
+    axes.plot(
+        *np.reshape(best, (-1, 2)).T,
+        "o-",
+        color="0.55",
+        linewidth=1,
+        markersize=17,
+        markerfacecolor="white",
+    )
+    for index, x, y, row in points:
+        axes.errorbar(
+            x,
+            y,
+            row[f"{score}_deviation"],
+            **{**_look(index), "linestyle": ""},
+            markersize=7,
+            capsize=2,
+        )
+        axes.annotate(
+            str(index + 1),
+            (x, y),
+            (10, 6) if index % 2 else (-10, 6),
+            textcoords="offset points",
+            ha="left" if index % 2 else "right",
+        )
+    sent = [x for _, x, _, _ in points]
+    if any(sent) and all(sent):
+        axes.margins(0.08)
+        _logarithmic(axes.xaxis, EngFormatter("B"))
+    elif any(sent):  # a silent entry needs a place at 0
+        least = 10 ** math.floor(math.log10(min(filter(None, sent))))
+        axes.set_xscale("symlog", linthresh=least, linscale=0.5)
+        axes.set_xlim(-0.4 * least, 2 * max(sent))
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.margins(y=0.1)
+    axes.set_xlabel(_AXES["bytes_sent"])
+    _score_axis(axes, score)
+    return figure
+
+
+def _winners(entries: Sequence[Entry], question: Question) -> Figure:
+    figure, (axes, strip) = _canvas(entries, nrows=2, sharex=True, height_ratios=(12, 1))
+    rates = np.geomspace(min(1e5, question.bandwidth / 2), max(1e11, 2 * question.bandwidth), 121)
+    times = np.array(
+        [
+            [
+                entry.final(dataclasses.replace(question, bandwidth=rate).seconds)[0]
+                for rate in rates
+            ]
+            for entry in entries
+        ],
+        float,
+    )
+    for index, seconds in enumerate(times):
+        axes.plot(
+            rates, seconds, **_look(index), markersize=5, markevery=(index, 15), linewidth=1.4
+        )
+    axes.axvline(question.bandwidth, color="0.4", linewidth=1)
+    axes.annotate(
+        " your network", (question.bandwidth, 1), xycoords=("data", "axes fraction"), va="top"
+    )
+    if np.isfinite(times).any():
+        _logarithmic(axes.yaxis, FuncFormatter(lambda value, _: f"{value:,g}"))
+        fastest = np.nanargmin(times, axis=0)
+        for index, span in itertools.groupby(range(len(rates) - 1), key=lambda i: fastest[i]):
+            first, *_, last = [*span] * 2
+            low, high = rates[first], rates[last + 1]
+            strip.axvspan(low, high, facecolor=_look(index)["color"], edgecolor="white")
+            strip.text(
+                math.sqrt(low * high),
+                0.45,
+                str(index + 1),
+                color="white",
+                weight="bold",
+                ha="center",
+                va="center",
+            )
+    axes.set_ylabel("predicted seconds to the target")
+    strip.set(
+        xlim=rates[[0, -1]], xlabel="bandwidth of each host", yticks=[0.5], yticklabels=["fastest"]
+    )
+    strip.grid(False)
+    _logarithmic(strip.xaxis, EngFormatter("bit/s"))
+    return figure
+
+
+def _topologies(graphs: dict[tuple[str, int], list[list[int]]]) -> Figure:
+    columns = min(3, len(graphs))
+    rows = math.ceil(len(graphs) / columns)
+    figure = Figure(figsize=(7, 2.7 * rows), layout="constrained")
+    for position, ((label, size), edges) in enumerate(graphs.items(), start=1):
+        axes = figure.add_subplot(
+            rows, columns, position, aspect="equal", xlim=(-1.2, 1.2), ylim=(-1.2, 1.2)
+        )
+        angles = 2 * np.pi * np.arange(size) / size
+        places, links = np.stack([np.sin(angles), np.cos(angles)], axis=1), set(map(tuple, edges))
+        both = [places[[a, b]] for a, b in links if a < b and (b, a) in links]
+        axes.add_collection(LineCollection(both, color=_COLOURS[0], linewidth=1))
+        for a, b in (link for link in links if link[::-1] not in links):
+            arrow = {"arrowstyle": "->", "color": _COLOURS[1], "shrinkB": 7, "linewidth": 0.8}
+            axes.annotate("", places[b], places[a], arrowprops=arrow)
+        axes.scatter(*places.T, s=min(170, 3000 / size), color="white", edgecolor="black", zorder=4)
+        for worker, place in enumerate(places if size <= 20 else []):
+            axes.text(*place, str(worker), ha="center", va="center_baseline", fontsize=7, zorder=5)
+        axes.set_title(textwrap.fill(label, 28, max_lines=2), loc="center", fontsize=10)
+        axes.axis("off")
+    return figure

@@ -1,0 +1,68 @@
+"""How long a run would take on a given network, with one host for each worker."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxsgd import runs
+from jaxsgd.errors import UsageError
+from jaxsgd.reports.entries import Entry, Stored, score_name
+from jaxsgd.units import parse_rate, parse_time
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """The time until `target`: an accuracy, or for runs that have none, a loss."""
+
+    bandwidth: float  # in bits a second, for each host and direction
+    latency: float  # one way, in seconds
+    target: float | None
+
+    @classmethod
+    def parse(
+        cls, bandwidth: str | None, latency: str | None, target: str | float | None
+    ) -> "Question | None":
+        if bandwidth is None:
+            if latency is not None or target is not None:
+                raise UsageError("latency and target need a bandwidth, such as --bandwidth=100Mbit")
+            return None
+        try:
+            text = str(target).strip()
+            level = (
+                None if target is None else float(text.rstrip("%")) / (100 if "%" in text else 1)
+            )
+        except ValueError:
+            level = np.nan
+        if level is not None and not 0 < level < np.inf:
+            raise UsageError(f"target must be a number such as 0.9 or 90%, not {target!r}")
+        return cls(parse_rate(bandwidth), parse_time(latency or "0"), level)
+
+    def for_entries(self, entries: Sequence[Entry]) -> "Question":
+        """Without a target, it is the best score that every finished run reaches."""
+        sign = runs.sign(score_name(entries))
+        if self.target is None:
+            best = [max(sign * run.column("score")) for entry in entries for run in entry.finished]
+            return dataclasses.replace(self, target=sign * min(best, default=0))
+        if sign > 0:
+            self.check_accuracy()
+        return self
+
+    def check_accuracy(self) -> None:
+        if self.target and self.target > 1:
+            raise UsageError(f"target={self.target:g} is no accuracy; write it like 0.9 or 90%")
+
+    def seconds(self, run: Stored) -> float:
+        """Compute, plus bytes over the bandwidth, plus a latency for each message round.
+
+        Each host is taken to be as fast as one of the run's devices, and nothing overlaps.
+        """
+        sign = runs.sign(runs.score_name(run.rows[0]))
+        reached = np.flatnonzero(sign * run.column("score") >= sign * (self.target or 0))
+        if not reached.size:
+            return np.inf
+        compute, sent, rounds = (
+            run.column(n)[reached[0]] for n in ("seconds", "bytes_sent", "message_rounds")
+        )
+        workers_on_a_device = run.settings["workers"] / len(run.record["devices"])
+        return compute / workers_on_a_device + 8 * sent / self.bandwidth + rounds * self.latency
