@@ -75,11 +75,11 @@ class Axes:
             tree,
         )
 
-    def permute(self, tree: Tree, sources: np.ndarray) -> Tree:
+    def permute(self, tree: Tree, sources: np.ndarray, needed: np.ndarray | bool) -> Tree:
         if self.slots == 1:
             pairs = [(int(source), target) for target, source in enumerate(sources)]
             return wire.permute(tree, self.device_name, pairs)
-        blocks = self._blocks(tree)
+        blocks, sources = self._blocks(tree), np.where(needed, sources, np.arange(len(sources)))
         device, slot = np.divmod(sources.reshape(self.devices, self.slots), self.slots)
         hops = (device - np.arange(self.devices)[:, None]) % self.devices
         result = _rows(blocks, self._mine(slot)[self._slot])

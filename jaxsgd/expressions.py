@@ -195,7 +195,8 @@ class _Reader:
         name = next((name for name, thing in names().items() if thing is function), None)
         if name not in _built_in():
             self._code.append(fingerprint(function))
-        signature, shown = inspect.signature(function), []
+        signature = inspect.signature(function)
+        shown: list[str] = []
         given = signature.bind_partial(*positional, **keywords).arguments
         for position, (key, parameter) in enumerate(signature.parameters.items()):
             if key not in given or given[key] is parameter.default:

@@ -84,14 +84,16 @@ class Workers:
         """Every worker's tree, along a new leading axis: an all-gather."""
         return self._axes.gather(self._count(tree, self.size - 1, self.size))
 
-    def permute(self, tree: Tree, sources: Sequence[int] | np.ndarray) -> Tree:
-        """For worker i, the tree of worker `sources[i]`."""
+    def permute(
+        self, tree: Tree, sources: Sequence[int] | np.ndarray, needed: np.ndarray | bool = True
+    ) -> Tree:
+        """For worker i, the tree of worker `sources[i]`; or any worker's, unless `needed[i]`."""
         sources, everyone = np.asarray(sources), np.arange(self.size)
         if not np.array_equal(np.sort(sources), everyone):
             raise UsageError(f"sources must name each of {self.size} workers once, not {sources}")
         if np.array_equal(sources, everyone):
             return tree
-        return self._axes.permute(self._count(tree, 1, self.size), sources)
+        return self._axes.permute(self._count(tree, 1, self.size), sources, needed)
 
     def shift(self, tree: Tree, offset: int) -> Tree:
         """For worker i, the tree of worker (i + offset) mod N."""

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +16,19 @@ def pack(codes: jax.Array, bits: int, word: type = np.uint32) -> jax.Array:
 
     A word holds codes that lie far apart, which lets a CPU pack many words at once.
     """
-    rows = _rows(codes, np.iinfo(word).bits // bits)
-    return functools.reduce(
-        operator.or_, [row.astype(word) << (bits * k) for k, row in enumerate(rows)]
+    codes = lax.optimization_barrier(codes.astype(np.uint8))
+    return _join(
+        _padded(codes, np.iinfo(word).bits // bits).reshape(np.iinfo(word).bits // bits, -1),
+        bits,
+        word,
     )
 
 
 def unpack(words: jax.Array, bits: int, count: int) -> jax.Array:
     shifts = np.arange(0, 8 * words.dtype.itemsize, bits, dtype=words.dtype)
-    return ((words[None] >> shifts[:, None]) & (2**bits - 1)).ravel()[:count]
+    codes = ((words[None] >> shifts[:, None]) & (2**bits - 1)).astype(np.uint8)
+    # Fused into what reads the codes, this would cost a division for each of them.
+    return lax.optimization_barrier(codes).ravel()[:count]
 
 
 def slots(fraction: float, size: int) -> int:
@@ -36,19 +41,26 @@ def largest(vector: jax.Array, count: int) -> jax.Array:
     """The positions of the `count` largest magnitudes. Of equal ones, the first are taken."""
     # Floats that are not negative sort as their bits do.
     keys = jnp.abs(vector).view(f"int{8 * vector.dtype.itemsize}")
-    cut = _cut(keys, count)
-    above, level = _bitmap(keys > cut), _bitmap(keys == cut)
-    return _set_bits(jnp.concatenate([above, level]), count) % (32 * len(above))
+    rows = lax.optimization_barrier(lax.optimization_barrier(_padded(keys, 32)).reshape(-1, 32).T)
+    cut = _cut(rows, count)
+    # Bit j of word i stands for entry 32 i + j. Those above the cut come first, then those on it.
+    above, level = [row > cut for row in rows], [row == cut for row in rows]
+    words = jnp.concatenate([_join(above, 1, np.uint32), _join(level, 1, np.uint32)])
+    return _set_bits(words, count) % rows.size
 
 
-def _rows(vector: jax.Array, count: int) -> jax.Array:
-    return jnp.pad(vector, (0, -len(vector) % count)).reshape(count, -1)
+def _padded(vector: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(vector, (0, -len(vector) % multiple))
 
 
-def _cut(keys: jax.Array, count: int) -> jax.Array:
+def _join(rows: Iterable[jax.Array], bits: int, word: type) -> jax.Array:
+    shifted = [row.astype(word) << (bits * k) for k, row in enumerate(rows)]
+    return functools.reduce(operator.or_, shifted)
+
+
+def _cut(rows: jax.Array, count: int) -> jax.Array:
     """The `count`-th largest key, found one bit at a time."""
-    rows = _rows(keys, 32)
-    top = 8 * keys.dtype.itemsize - 2
+    top = 8 * rows.dtype.itemsize - 2
 
     def refine(done: jax.Array, cut: jax.Array) -> jax.Array:
         trial = cut | (1 << (top - done)).astype(cut.dtype)
@@ -56,13 +68,7 @@ def _cut(keys: jax.Array, count: int) -> jax.Array:
         columns = functools.reduce(operator.add, [(row >= trial).astype(np.int32) for row in rows])
         return jnp.where(lax.optimization_barrier(columns).sum() >= count, trial, cut)
 
-    return lax.fori_loop(0, top + 1, refine, jnp.zeros_like(keys[0]))
-
-
-def _bitmap(chosen: jax.Array) -> jax.Array:
-    """Bit j of word i is entry 32 i + j."""
-    groups = jnp.pad(chosen, (0, -len(chosen) % 32)).reshape(-1, 32)
-    return pack(groups.T.ravel(), 1)
+    return lax.fori_loop(0, top + 1, refine, jnp.zeros_like(rows[0, 0]))
 
 
 def _set_bits(words: jax.Array, count: int) -> jax.Array:

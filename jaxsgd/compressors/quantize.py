@@ -36,7 +36,7 @@ class quantize(Compressor):
         check_choice("bits", self.bits, 2, 4, 8)
 
     def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
-        vector, top = trees.flatten(values), self._top_level
+        vector, top = lax.optimization_barrier(trees.flatten(values)), self._top_level
         runs = jnp.pad(vector, (0, -vector.size % _RUN)).reshape(-1, _RUN)
         step = abs(runs).max(1, keepdims=True) / top
         exact = runs / jnp.where(step > 0, step, 1)
@@ -47,8 +47,7 @@ class quantize(Compressor):
             energy = jnp.square(exact).sum(1, keepdims=True)
             variance = ((exact - floor) * (1 + floor - exact)).sum(1, keepdims=True)
             step *= energy / jnp.maximum(energy + variance, 1)  # it is below 1 only for zeros
-        codes = lax.optimization_barrier(codes).ravel()[: vector.size]
-        return (step, pack(codes, self.bits, np.uint8)), state
+        return (step, pack(codes.ravel()[: vector.size], self.bits, np.uint8)), state
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
         (step, packed), size = message, trees.size(like)

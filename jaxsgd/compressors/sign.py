@@ -31,7 +31,8 @@ class sign(Compressor):
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
         leaves, structure = jax.tree.flatten(like)
-        return structure.unflatten(
+        decoded = [
             jnp.where(unpack(signs, 1, leaf.size) == 1, scale, -scale).reshape(leaf.shape)
             for (scale, signs), leaf in zip(message, leaves, strict=True)
-        )
+        ]
+        return jax.tree.unflatten(structure, decoded)

@@ -20,10 +20,10 @@ class Sparse(Compressor):
         return jnp.int32(0)
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
-        return scatter(*message, like)
+        return scatter(message[0], message[1], like)
 
     def decode_sum(self, messages: Tree, like: Tree, workers: Workers) -> Tree:
-        return scatter(*messages, like)
+        return self.decode(messages, like, workers)
 
     def metrics(self, state: Tree) -> dict[str, jax.Array]:
         return {"entries_sent": state}

@@ -91,7 +91,8 @@ def _download(name: str, file: str, folder: Path) -> Path:
 
 
 def _decode(name: str, files: list[Path]) -> Dataset:
-    source, contents = SOURCES[name], {}
+    source = SOURCES[name]
+    contents: dict[str, bytes] = {}
     for file in files:
         _check_not_another(name, file)
         try:
@@ -121,12 +122,8 @@ def _unpack(file: Path, parts: tuple[str, ...]) -> dict[str, bytes]:
         content = file.read_bytes()
         return {part: gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content}
     with tarfile.open(file) as archive:
-        return {
-            part: stream.read()
-            for member in archive
-            if member.isfile() and (part := Path(member.name).name) in parts
-            if (stream := archive.extractfile(member))
-        }
+        members = (m for m in archive if m.isfile() and Path(m.name).name in parts)
+        return {Path(m.name).name: f.read() for m in members if (f := archive.extractfile(m))}
 
 
 def _idx(name: str, content: bytes, axes: int) -> np.ndarray:

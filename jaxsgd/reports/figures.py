@@ -181,7 +181,7 @@ def _trade_off(entries: Sequence[Entry], summary: Summary, score: str) -> Figure
         markersize=17,
         markerfacecolor="white",
     )
-    for index, x, y, row in points:
+    for place, (index, x, y, row) in enumerate(sorted(points, key=lambda point: point[1])):
         axes.errorbar(
             x,
             y,
@@ -190,13 +190,8 @@ def _trade_off(entries: Sequence[Entry], summary: Summary, score: str) -> Figure
             markersize=7,
             capsize=2,
         )
-        axes.annotate(
-            str(index + 1),
-            (x, y),
-            (10, 6) if index % 2 else (-10, 6),
-            textcoords="offset points",
-            ha="left" if index % 2 else "right",
-        )
+        offset = (0, 12) if place % 2 else (0, -19)  # neighbours take turns, above and below
+        axes.annotate(str(index + 1), (x, y), offset, textcoords="offset points", ha="center")
     sent = [x for _, x, _, _ in points]
     if any(sent) and all(sent):
         axes.margins(0.08)
@@ -206,7 +201,7 @@ def _trade_off(entries: Sequence[Entry], summary: Summary, score: str) -> Figure
         axes.set_xscale("symlog", linthresh=least, linscale=0.5)
         axes.set_xlim(-0.4 * least, 2 * max(sent))
         axes.xaxis.set_major_formatter(EngFormatter("B"))
-    axes.margins(y=0.1)
+    axes.margins(y=0.14)
     axes.set_xlabel(_AXES["bytes_sent"])
     _score_axis(axes, score)
     return figure
@@ -273,9 +268,16 @@ def _topologies(graphs: dict[tuple[str, int], list[list[int]]]) -> Figure:
         for a, b in (link for link in links if link[::-1] not in links):
             arrow = {"arrowstyle": "->", "color": _COLOURS[1], "shrinkB": 7, "linewidth": 0.8}
             axes.annotate("", places[b], places[a], arrowprops=arrow)
-        axes.scatter(*places.T, s=min(170, 3000 / size), color="white", edgecolor="black", zorder=4)
-        for worker, place in enumerate(places if size <= 20 else []):
-            axes.text(*place, str(worker), ha="center", va="center_baseline", fontsize=7, zorder=5)
+        axes.scatter(
+            places[:, 0],
+            places[:, 1],
+            s=min(170, 3000 / size),
+            color="white",
+            edgecolor="black",
+            zorder=4,
+        )
+        for worker, (x, y) in enumerate(places if size <= 20 else []):
+            axes.text(x, y, str(worker), ha="center", va="center_baseline", fontsize=7, zorder=5)
         axes.set_title(textwrap.fill(label, 28, max_lines=2), loc="center", fontsize=10)
         axes.axis("off")
     return figure

@@ -60,7 +60,7 @@ class demo(Scheme):
             ]
             mean = entries.add(values) / jnp.maximum(entries.add(1), 1)
             signs.append(self._signs(mean, leaf))
-        return me.replace(gradient=structure.unflatten(signs), state=kept)
+        return me.replace(gradient=jax.tree.unflatten(structure, signs), state=kept)
 
     def _transform(self, leaf: jax.Array) -> jax.Array:
         """A row of coefficients for each block."""

@@ -11,7 +11,7 @@ from jaxsgd.errors import UsageError, check_choice, check_whole
 from jaxsgd.topologies.base import Topology
 
 
-def metropolis(size: int, edges: Iterable[tuple[int, int]]) -> np.ndarray:
+def metropolis(size: int, edges: Iterable[tuple[Any, Any]]) -> np.ndarray:
     """W_ij = 1 / (1 + max(degree i, degree j)) on each edge, and the rest on the diagonal."""
     linked = _adjacency(size, edges)
     linked |= linked.T
@@ -72,7 +72,7 @@ class from_graph(Topology):
             raise UsageError(
                 f"graph must be a NetworkX graph or pairs like [(0, 1)], not {graph!r}"
             )
-        for node in np.ravel(graph).tolist():
+        for node in (node for edge in graph for node in edge):
             check_whole("each worker in a graph", node, least=0)
         check_choice("directed", self.directed, True, False)
         object.__setattr__(self, "graph", tuple((int(a), int(b)) for a, b in graph))

@@ -33,7 +33,7 @@ class Route:
     def receive(self, message: Tree, workers: Workers) -> Tree:
         if not self.real.all():
             workers.adjust_payload(-trees.nbytes(message), own(~self.real, workers))
-        return workers.permute(message, self.sources)
+        return workers.permute(message, self.sources, needed=self.real)
 
 
 def own(values: np.ndarray | jax.Array, workers: Workers) -> jax.Array:

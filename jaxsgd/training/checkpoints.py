@@ -97,7 +97,7 @@ class Checkpoints:
         def typed(leaf: jax.Array, old: Any) -> jax.Array:
             return jax.random.wrap_key_data(leaf, dtype=old.dtype) if _is_key(old) else leaf
 
-        raw = jax.tree.structure(like).unflatten(place(on_device, self._sharding))
+        raw = jax.tree.unflatten(jax.tree.structure(like), place(on_device, self._sharding))
         return jax.tree.map(typed, raw, like), progress
 
     def _check_fit(self, part: Arrays, expected: dict[str, Any]) -> None:

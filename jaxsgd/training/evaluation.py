@@ -83,10 +83,10 @@ class Evaluator:
         results, figures = jax.vmap(self._plan.stepper.report)(stack.params, stack.state)
         if stack.loss_scale is not None:
             figures["loss_scale"] = stack.loss_scale.factor
-        figures["consensus_distance"] = sum(
-            jnp.square(leaf - _mean(leaf)).reshape(len(leaf), -1).sum(1)
-            for leaf in jax.tree.leaves(stack.params)
-        )
+        squares = [
+            jnp.square(x - _mean(x)).reshape(len(x), -1) for x in jax.tree.leaves(stack.params)
+        ]
+        figures["consensus_distance"] = jnp.stack([x.sum(1) for x in squares]).sum(0)
         return (
             *jax.tree.map(_mean, (results, stack.stats)),
             figures,

@@ -6,7 +6,9 @@ import jax
 
 
 def _key(use: int, seed: jax.Array, *path: jax.Array) -> jax.Array:
-    return functools.reduce(jax.random.fold_in, (use, *path), jax.random.key(~seed))
+    return functools.reduce(
+        jax.random.fold_in, path, jax.random.fold_in(jax.random.key(~seed), use)
+    )
 
 
 weights = functools.partial(_key, 0)

@@ -80,7 +80,7 @@ class Network:
         return tuned(apply, params, prepared)
 
 
-def mode(module: nn.Module, train: bool) -> dict[str, bool]:
+def mode(module: nn.Module, train: bool) -> dict[str, Any]:
     """The `train` argument, if the module takes one."""
     return {"train": train} if "train" in inspect.signature(module.__call__).parameters else {}
 

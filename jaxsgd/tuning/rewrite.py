@@ -19,7 +19,9 @@ def tuned(function: Callable[..., Any], *arguments: Tree) -> Any:
         return function(*arguments)
     with nn.intercept_methods(batch_norm.intercept):
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return jax.tree.structure(shapes).unflatten(_evaluate(program, *jax.tree.leaves(arguments)))
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), _evaluate(program, *jax.tree.leaves(arguments))
+    )
 
 
 def per_worker(function: Callable[..., Any], params: Tree, *arguments: Tree) -> Any:

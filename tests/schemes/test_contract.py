@@ -43,7 +43,7 @@ def test_it_lowers_for_a_gpu_and_a_tpu_with_exact_products(text):
     first = jax.eval_shape(lambda: stack((problem.start, tx.init(problem.start)), 4))
     step = WAYS["two devices"](step_function(tx), 4)
     module = jax.export.export(step, platforms=["cuda", "tpu"])(*first, problem.a, problem.b)
-    products = [line for line in module.mlir_module().splitlines() if "dot_general" in line]
+    products = [line for line in module.mlir_module().splitlines() if "hlo.dot_general" in line]
     assert all("HIGHEST" in line for line in products)
     assert "f64>" not in module.mlir_module()
 

@@ -111,7 +111,7 @@ def local_sgd(every, momentum=True, start=0):
 def cast(dtype):
     def compress(s, v):
         s.rounded = lambda total: total.astype(np.float32).astype(dtype).astype(np.float64)
-        return (v / len(v)).astype(dtype).astype(np.float64) * len(v)
+        return (v / len(v)).astype(np.float32).astype(dtype).astype(np.float64) * len(v)
 
     return compress
 

@@ -1,0 +1,96 @@
+"""Every example and every block of code in the docs."""
+
+import difflib
+import importlib
+import os
+import re
+import runpy
+import shlex
+import sys
+
+import jax
+import nbclient
+import nbformat
+import pytest
+
+from jaxsgd import expressions
+from jaxsgd.cli import main
+from jaxsgd.config import KEYS
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(expressions, "_registered", {})
+    namespace = {"__name__": "__main__"}
+    for language, code in blocks(page):
+        assert language in ("python", "sh", "diff", "text")
+        if language == "python":
+            exec(code, namespace)
+        elif language == "sh" and not code.startswith("python3 -m venv"):  # CI runs those two
+            command = shlex.split(code.replace("\\\n", ""))
+            assert command[:2] == ["python", "main.py"]
+            assert main([*command[2:], "--config.steps=4"]) == 0
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_key_and_name_is_documented():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    names = [
+        n for kind, family in expressions.families().items() if kind != "optimizers" for n in family
+    ]
+    assert [name for name in [*KEYS, *names] if f"`{name}" not in text] == []
+
+
+def test_the_diffs_are_those_of_the_examples():
+    shown = re.findall(
+        r"/(\w+\.py)\), from .*?/(\w+\.py)\):\n\n```diff\n(.*?)```",
+        (ROOT / "docs/library.md").read_text(),
+        re.S,
+    )
+    assert len(shown) == len(list(ROOT.glob("examples/with_*.py")))
+    for new, old, diff in shown:
+        sources = ((ROOT / "examples" / name).read_text().splitlines() for name in (old, new))
+        lines = list(difflib.unified_diff(*sources, n=0))[2:]
+        assert [line for line in lines if line[0] != "@" and line[1:]] == diff.splitlines()
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_fits_its_data(example, capsys, monkeypatch):
+    if "nnx" in example.name:
+        try:
+            importlib.import_module("flax.nnx")
+        except (ImportError, AttributeError):
+            pytest.skip("flax.nnx does not import with this JAX")
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)  # the devices are there already
+    runpy.run_path(str(example))
+    assert float(capsys.readouterr().out) < 1e-4
+
+
+def test_the_notebook_trains_plots_and_shows_a_progress_bar(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    notebook = nbformat.read(ROOT / "examples/colab.ipynb", as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("import jax; jax.numpy.ones(2).sum()"))
+    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+    kinds = [
+        kind
+        for cell in notebook.cells
+        for out in cell.get("outputs", [])
+        for kind in out.get("data", {})
+    ]
+    assert kinds.count("image/png") == 2
+    assert kinds.count("application/vnd.jupyter.widget-view+json") == 3
+    assert len(list(tmp_path.glob("runs/*/curves.png"))) == 3
