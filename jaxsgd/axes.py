@@ -19,7 +19,7 @@ from jaxsgd.trees import Tree
 class Axes:
     """Worker i sits in slot i % slots of device i // slots. Only what leaves a device is sent.
 
-    Under a user's own `pmap`, `shard_map` or `vmap`, that axis is the devices, with one slot each.
+    A user's own `pmap` or `shard_map` axis is the devices, and a `vmap` axis the slots.
     """
 
     device_name: Hashable
@@ -33,7 +33,8 @@ class Axes:
         if devices := _size(device_axis(name)):
             axes = cls(device_axis(name), devices, slot_axis(name), _size(slot_axis(name)))
         elif devices := _size(name):
-            axes = cls(name, devices)
+            on_one_device = type(lax.axis_index(name)).__name__ == "BatchTracer"
+            axes = cls(None, 1, name, devices) if on_one_device else cls(name, devices)
         else:
             raise UsageError(
                 f"no axis is named {name!r} here; call this under pmap, shard_map, vmap or "
@@ -76,7 +77,7 @@ class Axes:
         )
 
     def permute(self, tree: Tree, sources: np.ndarray, needed: np.ndarray | bool) -> Tree:
-        if self.slots == 1:
+        if self.slots == 1 < self.devices:
             pairs = [(int(source), target) for target, source in enumerate(sources)]
             return wire.permute(tree, self.device_name, pairs)
         blocks, sources = self._blocks(tree), np.where(needed, sources, np.arange(len(sources)))

@@ -48,45 +48,51 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
-
-    if options.help or not arguments:
-        if options.config:
-            read_config(options.config)  # it may register names
-        print(_help(options))
-        return
     network = {name: options[name].value for name in ("bandwidth", "latency", "target")}
-    if options.report:
+    if options.help or not arguments:
+        print(_help(options))
+    elif options.report:
         _refuse_beside(options, "--report", "config", "compare", "sweep", "seeds", "profile")
         report(options.report, options.workdir, **network)
-        return
-    if not options.config:
-        raise UsageError("give --config=FILE, or a shipped name such as --config=digits_ring")
+    elif options.compare or options.sweep or options["seeds"].present or any(network.values()):
+        _refuse_beside(options, "a study", "profile", "coordinator", "distributed")
+        _compare(options, network)
+    else:
+        _train(options)
+
+
+def _train(options: flags.FlagValues) -> None:
     cluster = options.coordinator, options.processes, options.process_id
     if options.distributed or cluster != (None, None, None):
         connect(*cluster)
-    given = {name: options[f"config.{name}"] for name in KEYS}
-    overrides = {name: _value(name, flag.value) for name, flag in given.items() if flag.present}
-    config, name = {**read_config(options.config), **overrides}, Path(options.config.strip()).stem
-
-    if options.compare or options.sweep or options["seeds"].present or any(network.values()):
-        _refuse_beside(options, "a study", "profile")
-        # The command line wins over an entry's config file, but not over the scheme that it is.
-        overrides.pop("scheme", None)
-        entries = label_entries(options.compare or [config["scheme"]])
-        entries = {label: changes | overrides for label, changes in entries.items()}
-        workdir, sweep = (
-            options.workdir or f"runs/{name}-study",
-            dict(map(_sweep, options.sweep or [])),
-        )
-        compare(config, entries, workdir, seeds=options.seeds, sweep=sweep, **network)
-        return
-    run = Run(make_plan(Settings.from_config(config)), options.workdir, name)
+    name, config, overrides = _configure(options)
+    run = Run(make_plan(Settings.from_config(config | overrides)), options.workdir, name)
     if options.profile:
         folder = run.store.folder.path / "profile"
         print("Compiling and timing each part of a step", flush=True)
         print(profiling.report(profiling.profile(run.plan, folder), folder))
     else:
         run.finish()
+
+
+def _compare(options: flags.FlagValues, network: dict[str, Any]) -> None:
+    name, config, overrides = _configure(options)
+    config |= overrides
+    overrides.pop("scheme", None)  # the others win over an entry's config file too
+    entries = label_entries(options.compare or [config["scheme"]])
+    entries = {label: changes | overrides for label, changes in entries.items()}
+    sweep = dict(map(_sweep, options.sweep or []))
+    workdir = options.workdir or f"runs/{name}-study"
+    compare(config, entries, workdir, seeds=options.seeds, sweep=sweep, **network)
+
+
+def _configure(options: flags.FlagValues) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The config's name, its keys, and those that the command line overrides."""
+    if not options.config:
+        raise UsageError("give --config=FILE, or a shipped name such as --config=digits_ring")
+    given = {key: options[f"config.{key}"] for key in KEYS}
+    overrides = {key: _value(key, flag.value) for key, flag in given.items() if flag.present}
+    return Path(options.config.strip()).stem, dict(read_config(options.config)), overrides
 
 
 def _refuse_beside(options: flags.FlagValues, task: str, *names: str) -> None:
@@ -173,8 +179,15 @@ def _help(options: flags.FlagValues) -> str:
         start = f"  {name:<{width}}"
         return textwrap.fill(text, 100, initial_indent=start, subsequent_indent=" " * len(start))
 
+    if options.config:
+        read_config(options.config)  # it may register names
     own = [name for name in options if len(name) > 1 and "." not in name]
-    names = {"configs": shipped_configs(), "datasets": NAMES, **expressions.families()}
+    names: dict[str, Any] = {
+        "configs": shipped_configs(),
+        "datasets": NAMES,
+        **expressions.families(),
+    }
+    names["registered"] = expressions.registered()
     return "\n".join(
         [
             _USAGE,

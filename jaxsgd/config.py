@@ -92,9 +92,8 @@ class _Config(ConfigDict):
     """Keeps values as they are given, for the checks above, and remembers which were set."""
 
     def __init__(self) -> None:
-        super().__init__(
-            {name: key.default for name, key in KEYS.items()}, type_safe=False, convert_dict=False
-        )
+        defaults = {name: key.default for name, key in KEYS.items()}
+        super().__init__(defaults, type_safe=False, convert_dict=False)
         self.__dict__["_assigned"] = set()
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -109,11 +108,8 @@ def default_config() -> ConfigDict:
 
 def assigned(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     """The keys that somebody has set, even if to their defaults."""
-    return (
-        {key: config[key] for key in vars(config).get("_assigned", config)}
-        if isinstance(config, ConfigDict)
-        else dict(config)
-    )
+    keys = config.__dict__["_assigned"] if isinstance(config, _Config) else config
+    return {key: config[key] for key in config if key in keys}
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -126,10 +122,9 @@ def read_config(name: str) -> ConfigDict:
     """The config in a file, or the shipped one of that name."""
     file, shipped = Path(name.strip()).expanduser(), shipped_configs()
     if not file.is_file():
-        if file.parent != Path() and file.stem not in shipped:
-            raise UsageError(f"the config file {name!r} does not exist")
-        if file.parent not in (Path(), Path("configs")):
-            raise UsageError(f"the config file {name!r} does not exist; try --config={file.stem}")
+        if file.parent != Path():
+            cure = f"; try --config={file.stem}" if file.stem in shipped else ""
+            raise UsageError(f"the config file {name!r} does not exist{cure}")
         if file.stem.lower() not in shipped:
             raise unknown("config", name, shipped)
         file = shipped[file.stem.lower()]

@@ -37,6 +37,11 @@ class Choice(NamedTuple):
     value: Any
     text: str
 
+    @property
+    def label(self) -> str:
+        """The text without the hash of a user's code."""
+        return self.text.partition("  # code ")[0]
+
 
 def register(thing: Any, name: Any = None) -> Any:
     """Lets text call a class or function of your own. Works as a decorator too.
@@ -76,6 +81,10 @@ def families() -> dict[str, dict[str, Any]]:
         **{k: {n: x for n, x in ours.items() if issubclass(x, base)} for k, base in kinds.items()},
         "optimizers": optimizers,
     }
+
+
+def registered() -> dict[str, Any]:
+    return dict(_registered)
 
 
 def names() -> dict[str, Any]:

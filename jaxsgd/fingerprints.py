@@ -27,9 +27,8 @@ def fingerprint(value: Any, containers: bool = True) -> str:
     Without `containers`, so are the contents of the lists, dicts and sets that the code refers to.
     """
     owner = _package(value if inspect.isroutine(value) or inspect.isclass(value) else type(value))
-    return hashlib.sha256(repr(list(_Walk(owner, containers).parts(value))).encode()).hexdigest()[
-        :8
-    ]
+    parts = list(_Walk(owner, containers).parts(value))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
 
 
 def _package(value: Any) -> str:

@@ -1,6 +1,5 @@
 """`compare`: each scheme on each seed, with its own best settings."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -68,12 +67,9 @@ def compare(
     for label, changes in labelled.items():
         study.check(label, [changes | trial for trial in trials.values()] or [changes], question)
     listed = [study.run_entry(label, changes, seeds, trials) for label, changes in labelled.items()]
+    index = {"format_version": runs.FORMAT_VERSION, "entries": listed}
     with runs.replacing(study.home / STUDY_FILE) as file:
-        file.write(
-            json.dumps(
-                {"format_version": runs.FORMAT_VERSION, "entries": listed}, indent=2
-            ).encode()
-        )
+        file.write(json.dumps(index, indent=2).encode())
     print()
     return report(study.home, bandwidth=bandwidth, latency=latency, target=target)
 
@@ -81,16 +77,17 @@ def compare(
 def _entry(entry: Any) -> tuple[str, Changes]:
     """An entry's label, and the keys that it sets."""
     if isinstance(entry, ConfigDict | Mapping):
-        changes = assigned(entry)
-        return ", ".join(
-            str(v) if k == "scheme" else f"{k}={v}" for k, v in changes.items()
-        ), changes
+        return _text(assigned(entry)).removeprefix("scheme="), assigned(entry)
+    if not isinstance(entry, str | Path):
+        return choose(entry).label, {"scheme": entry}
     text = str(entry).strip()
-    if isinstance(entry, str | Path) and (
-        text.lower().endswith(".py") or text in shipped_configs()
-    ):
+    if text.lower().endswith(".py") or text in shipped_configs():
         return Path(text).stem, assigned(read_config(text))
-    return text if isinstance(entry, str) else choose(entry).text.split("  #")[0], {"scheme": entry}
+    return text, {"scheme": text}
+
+
+def _text(changes: Changes) -> str:
+    return ", ".join(f"{key}={value}" for key, value in changes.items())
 
 
 def label_entries(entries: Sequence[Any] | Mapping[str, Any]) -> dict[str, Changes]:
@@ -114,7 +111,7 @@ def _combinations(sweep: Mapping[str, Sequence[Any]]) -> dict[str, Changes]:
             raise UsageError(f"the sweep of {key} needs a list of values, not {values!r}")
     every = itertools.islice(itertools.product(*sweep.values()), _MOST_RUNS if sweep else 0)
     trials = [dict(zip(sweep, values, strict=True)) for values in every]
-    return {", ".join(f"{k}={v}" for k, v in trial.items()): trial for trial in trials}
+    return {_text(trial): trial for trial in trials}
 
 
 class _Study:
@@ -147,9 +144,8 @@ class _Study:
             run, stored = self._run(f"{label}, {text}", changes | trial | held_out)
             tried[text] = run.store.folder.path.name
             if stored.status == "finished":
-                scores[text] = (
-                    runs.sign(runs.score_name(stored.rows[-1])) * stored.column("score")[-1]
-                )
+                direction = runs.sign(runs.score_name(stored.rows[-1]))
+                scores[text] = direction * stored.column("score")[-1]
         chosen = max(scores, key=scores.__getitem__, default="")
         changes = changes | trials[chosen] | {"validation": 0.0} if chosen else changes
         folders, sibling = [], None
@@ -159,20 +155,15 @@ class _Study:
         return {"label": label, "runs": folders, "trials": tried, "chosen": chosen}
 
     def _plan(self, changes: Changes) -> Plan:
-        shared = {
-            key.name: getattr(self._settings, key.name) for key in dataclasses.fields(Settings)
-        }
-        return make_plan(Settings.from_config(shared | changes), self._read)
+        return make_plan(Settings.from_config(vars(self._settings) | changes), self._read)
 
     def _run(self, title: str, changes: Changes, sibling: Run | None = None) -> tuple[Run, Stored]:
         plan = self._plan(changes)
-        name = "-".join(re.findall(r"[a-z0-9_]+", plan.written["scheme"].split("#")[0].lower()))[
-            :40
-        ]
-        folder = self.home / f"{name}-{runs.short_hash(plan.record())}"
+        name = "-".join(re.findall(r"[a-z0-9_]+", choose(plan.stepper.scheme).label.lower()))
+        folder = self.home / f"{name[:40]}-{runs.short_hash(plan.record())}"
         run = Run(plan, folder, sibling=sibling)
         run.console = BriefConsole(plan, folder)
-        if not (outcome := run.store.folder.divergence()):
+        if not (outcome := run.store.folder.divergence()):  # it would only diverge again
             try:
                 last = run.finish().metrics[-1]
                 score = runs.score_name(last)

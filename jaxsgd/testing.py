@@ -72,13 +72,10 @@ def check_scheme(
             assert count(state) == count(expected[1]), f"{count.__name__} differs {where}"
 
     available = jax.local_device_count()
-    shared = max(
-        n for n in range(1, available + 1) if workers % n == 0 and n <= max(1, workers // 2)
-    )
-    for devices in {1, shared}:
-        agrees(
-            jax.jit(spread(step_function(tx), workers, devices=devices)), f"on {devices} device(s)"
-        )
+    sharing = [n for n in range(2, min(available, workers // 2) + 1) if workers % n == 0]
+    for devices in [1, *sharing[-1:]]:
+        step = jax.jit(spread(step_function(tx), workers, devices=devices))
+        agrees(step, f"on {devices} device(s)")
     if available < workers or jax.default_backend() != "cpu":
         needed = f"JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES={workers}"
         warnings.warn(

@@ -66,7 +66,8 @@ def _find(state: Tree) -> Traffic:
 
 def _values(field: Tree) -> np.ndarray:
     (leaf,) = jax.tree.leaves(field)  # NNX wraps each leaf in a variable
-    return np.asarray(leaf)
+    across_hosts = not getattr(leaf, "is_fully_addressable", True)
+    return np.asarray(leaf.addressable_data(0) if across_hosts else leaf)
 
 
 def _mean(counter: Tree, divisor: int = 1) -> int | float:

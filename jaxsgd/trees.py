@@ -48,9 +48,8 @@ def pick(tree: Tree, chosen: Sequence[bool]) -> tuple[list[jax.Array], Callable[
 
     def put_back(replacements: Sequence[jax.Array]) -> Tree:
         rest = iter(replacements)
-        return jax.tree.unflatten(
-            structure, [next(rest) if c else leaf for leaf, c in zip(leaves, chosen, strict=True)]
-        )
+        merged = [next(rest) if c else leaf for leaf, c in zip(leaves, chosen, strict=True)]
+        return jax.tree.unflatten(structure, merged)
 
     return [leaf for leaf, c in zip(leaves, chosen, strict=True) if c], put_back
 
@@ -69,10 +68,8 @@ def unflatten(vector: jax.Array, like: Tree) -> Tree:
     """The inverse of `flatten`, along the last axis of `vector`."""
     leaves, structure = jax.tree.flatten(like)
     pieces = jnp.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1)
-    return jax.tree.unflatten(
-        structure,
-        [
-            piece.reshape(vector.shape[:-1] + leaf.shape).astype(leaf.dtype)
-            for piece, leaf in zip(pieces, leaves, strict=True)
-        ],
+    return jax.tree.map(
+        lambda piece, leaf: piece.reshape(vector.shape[:-1] + leaf.shape).astype(leaf.dtype),
+        jax.tree.unflatten(structure, pieces),
+        like,
     )

@@ -31,10 +31,7 @@ def format_rate(bits_a_second: float) -> str:
 def parse_rate(text: str) -> float:
     """Bits a second, from such as "100Mbit", "1 Gbps" or "12.5 MB/s"."""
     number, unit = _split(text)
-    unit = re.sub(
-        r"(?i)(/s(ec(ond)?)?|persecond|(?<=[bt])ps)$", lambda m: "/" + m[0].lstrip("/"), unit
-    )
-    unit, _, per = unit.partition("/")
+    unit, per = re.fullmatch(r"(?i)(.*?)(/s|/sec|/second|persecond|ps|)", unit).groups()  # type: ignore[union-attr]
     found = re.fullmatch(r"(?i)(k|m|g|t|kilo|mega|giga|tera)?(i?)(bits?|bytes?|b)", unit)
     if found and number > 0:
         prefix, binary, kind = found.groups("")

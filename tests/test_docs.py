@@ -28,6 +28,7 @@ def blocks(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
     monkeypatch.setattr(expressions, "_registered", {})
     namespace = {"__name__": "__main__"}
     for language, code in blocks(page):

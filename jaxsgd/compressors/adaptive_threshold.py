@@ -75,9 +75,8 @@ class adaptive_threshold(Compressor):
         else:
             indices = largest(vector, slots(self.capacity, vector.size))
             entries = vector[indices]
-            codes = jnp.where(
-                abs(entries) < theta, 0, jnp.where(entries < 0, ~indices, indices + 1)
-            )
+            signed = jnp.where(entries < 0, -1, 1) * (indices + 1)
+            codes = jnp.where(abs(entries) < theta, 0, signed).astype(jnp.int32)
             sent, passing = (codes != 0).sum(dtype=jnp.int32), (abs(vector) >= theta).sum()
             workers.adjust_payload(-4, codes.size - sent)
         density = passing / vector.size

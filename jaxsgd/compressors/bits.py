@@ -16,12 +16,8 @@ def pack(codes: jax.Array, bits: int, word: type = np.uint32) -> jax.Array:
 
     A word holds codes that lie far apart, which lets a CPU pack many words at once.
     """
-    codes = lax.optimization_barrier(codes.astype(np.uint8))
-    return _join(
-        _padded(codes, np.iinfo(word).bits // bits).reshape(np.iinfo(word).bits // bits, -1),
-        bits,
-        word,
-    )
+    codes, each = lax.optimization_barrier(codes.astype(np.uint8)), np.iinfo(word).bits // bits
+    return _join(_padded(codes, each).reshape(each, -1), bits, word)
 
 
 def unpack(words: jax.Array, bits: int, count: int) -> jax.Array:

@@ -35,13 +35,10 @@ class powersgd(Compressor):
         return self.first_factors(values, workers.key)
 
     def first_factors(self, values: Tree, key: jax.Array) -> list[jax.Array]:
-        shapes = [
-            jax.ShapeDtypeStruct((leaf.shape[-1], self.rank), _matrix(leaf).dtype)
-            for leaf in filter(self._shrinks, jax.tree.leaves(values))
-        ]
-        return (
-            trees.unflatten(jax.random.normal(key, (trees.size(shapes),)), shapes) if shapes else []
-        )
+        matrices = [_matrix(leaf) for leaf in jax.tree.leaves(values) if self._shrinks(leaf)]
+        shapes = [jax.ShapeDtypeStruct((m.shape[1], self.rank), m.dtype) for m in matrices]
+        draws = jax.random.normal(key, (trees.size(shapes),))
+        return trees.unflatten(draws, shapes) if shapes else []
 
     def exchange(self, values: Tree, state: list[jax.Array], workers: Workers) -> Exchange:
         chosen = list(map(self._shrinks, jax.tree.leaves(values)))
@@ -59,10 +56,7 @@ class powersgd(Compressor):
             parts = zip(bases, factors, leaves, strict=True)
             return put_back([_outer(p, q).reshape(x.shape).astype(x.dtype) for p, q, x in parts])
 
-        # A column of zeros would stay zero for good.
-        state = jax.tree.map(
-            lambda q, old: jnp.where(q.any(0, keepdims=True), q, old), shared, state
-        )
+        state = list(map(_warm_start, shared, state))
         return Exchange(expand(shared, with_averaged), expand(own, with_leaves), state)
 
     def mean(self, tree: Tree, workers: Workers) -> Tree:
@@ -87,6 +81,11 @@ def _outer(p: jax.Array, q: jax.Array) -> jax.Array:
     if p.shape[1] > 4:
         return _product(p, q.T)
     return sum(jnp.outer(a, b) for a, b in zip(p.T, q.T, strict=True))  # type: ignore[return-value]
+
+
+def _warm_start(new: jax.Array, old: jax.Array) -> jax.Array:
+    """A column that is all zero, or not finite, would stay so for good."""
+    return jnp.where((new.any(0) & jnp.isfinite(new).all(0))[None], new, old)
 
 
 def _orthonormal(columns: jax.Array) -> jax.Array:

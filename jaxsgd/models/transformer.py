@@ -33,9 +33,8 @@ class transformer(Classifier):
         for _ in range(self.depth):
             mixed = nn.Dense(3 * self.width, use_bias=False)(nn.LayerNorm()(x))
             query, key, value = jnp.split(mixed.reshape(*tokens.shape, 3 * self.heads, -1), 3, 2)
-            heard = jax.nn.dot_product_attention(
-                _rotate(query), _rotate(key), value, is_causal=True
-            )
+            query, key = _rotate(query), _rotate(key)
+            heard = jax.nn.dot_product_attention(query, key, value, is_causal=True)
             x += nn.Dense(self.width, use_bias=False)(heard.reshape(x.shape))
             hidden = nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
             x += nn.Dense(self.width)(hidden)

@@ -21,6 +21,11 @@ from jaxsgd.reports.summary import Summary
 STYLE: Any = {
     "text.parse_math": False,  # a label is text, whatever it holds
     "font.size": 10,
+    "lines.linewidth": 1.4,
+    "lines.markersize": 5,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "legend.handlelength": 3.2,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",
@@ -32,13 +37,28 @@ STYLE: Any = {
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#56B4E9")
 _LINES = ("-", "--", ":", "-.")
 _MARKERS = "os^DvPX*<>hp"
-_AXES = {
-    "step": "step",
-    "bytes_sent": "bytes sent by each worker",
-    "payload_bytes": "payload bytes of each worker",
-    "seconds": "seconds of training, on this machine",
-    "consensus_distance": "consensus distance",
+_ALONG = {
+    "step": ("steps", "step"),
+    "bytes_sent": ("bytes", "bytes sent by each worker"),
+    "payload_bytes": ("payload", "payload bytes of each worker"),
+    "seconds": ("time", "seconds of training, on this machine"),
 }
+_CENTRED: Any = {"ha": "center", "va": "center_baseline"}
+
+_TRADE_OFF = (
+    "Final {} against bytes. A ring marks each best trade-off: no other entry is both better and "
+    "cheaper. Bars show one standard deviation over seeds."
+)
+_PREDICTION = (
+    "A prediction, not a measurement: the time to the target at each bandwidth. The strip shows "
+    "which entry is fastest."
+)
+_CURVES = "{} against {}. Lines are means over seeds, and bands one standard deviation."
+_CONSENSUS = (
+    "The workers' mean squared distance from their mean model. An entry whose workers are equal at "
+    "every evaluation has no line."
+)
+_TOPOLOGIES = "Who hears whom. A topology that changes is shown in one round."
 
 
 def draw(
@@ -47,40 +67,13 @@ def draw(
     """Each figure with its file name and its caption."""
     score = score_name(entries)
     name = score.partition("_")[2]
-    yield (
-        "trade_off",
-        (
-            f"Final {name} against bytes. A ring marks each best trade-off: no other entry is "
-            "both better and cheaper. Bars show one standard deviation over seeds."
-        ),
-        _trade_off(entries, summary, score),
-    )
+    yield "trade_off", _TRADE_OFF.format(name), _trade_off(entries, summary, score)
     if question:
-        yield (
-            "prediction",
-            (
-                "A prediction, not a measurement: the time to the target at each bandwidth. "
-                "The strip shows which entry is fastest."
-            ),
-            _winners(entries, question),
-        )
-    band = "Lines are means over seeds, and bands one standard deviation."
-    for x, noun in [
-        ("step", "steps"),
-        ("bytes_sent", "bytes"),
-        ("payload_bytes", "payload"),
-        ("seconds", "time"),
-    ]:
-        caption = f"{name.capitalize()} against {noun}. {band}"
+        yield "prediction", _PREDICTION, _winners(entries, question)
+    for x, (noun, _) in _ALONG.items():
+        caption = _CURVES.format(name.capitalize(), noun)
         yield f"{name}_by_{noun}", caption, _curves(entries, x, "score", score)
-    yield (
-        "consensus",
-        (
-            "The workers' mean squared distance from their mean model. An entry whose workers are "
-            "equal at every evaluation has no line."
-        ),
-        _curves(entries, "step", "consensus_distance", score),
-    )
+    yield "consensus", _CONSENSUS, _curves(entries, "step", "consensus_distance", score)
     graphs = {
         (label, run.settings["workers"]): edges
         for entry in entries
@@ -88,11 +81,7 @@ def draw(
         for label, edges in run.topologies.items()
     }
     if graphs:
-        yield (
-            "topologies",
-            ("Who hears whom. A topology that changes is shown in one round."),
-            _topologies(graphs),
-        )
+        yield "topologies", _TOPOLOGIES, _topologies(graphs)
 
 
 def _look(index: int) -> dict[str, Any]:
@@ -113,15 +102,7 @@ def _canvas(entries: Sequence[Entry], **grid: Any) -> tuple[Figure, Any]:
     lines = math.ceil(sum(1 + label.count("\n") for label in labels) / columns)
     figure = Figure(figsize=(7, 3.9 + 0.2 * lines), layout="constrained")
     handles = [Line2D([], [], **_look(index)) for index in range(len(entries))]
-    figure.legend(
-        handles,
-        labels,
-        loc="outside lower left",
-        ncols=columns,
-        frameon=False,
-        fontsize=9,
-        handlelength=3.2,
-    )
+    figure.legend(handles, labels, loc="outside lower left", ncols=columns)
     return figure, figure.subplots(**grid)
 
 
@@ -148,20 +129,17 @@ def _curves(entries: Sequence[Entry], x: str, y: str, score: str) -> Figure:
         shown = (along > 0) & ((mean > 1e-9) | (y == "score"))  # below that, it is rounding
         along, mean, spread, look = along[shown], mean[shown], spread[shown], _look(index)
         every = max(1, len(along) // 6)
-        axes.plot(
-            along, mean, **look, markersize=5, markevery=(index % every, every), linewidth=1.4
-        )
-        axes.fill_between(
-            along, mean - spread, mean + spread, color=look["color"], alpha=0.12, lw=0
-        )
-    axes.set_xlabel(_AXES[x])
+        axes.plot(along, mean, **look, markevery=(index % every, every))
+        band = mean - spread, mean + spread
+        axes.fill_between(along, *band, color=look["color"], alpha=0.12, linewidth=0)
+    axes.set_xlabel(_ALONG[x][1])
     drawn = any(len(line.get_xdata()) for line in axes.lines)  # type: ignore[arg-type]
     if drawn and "bytes" in x:
         _logarithmic(axes.xaxis, EngFormatter("B"))
     if y == "score":
         _score_axis(axes, score)
     else:
-        axes.set_ylabel(_AXES[y])
+        axes.set_ylabel(y.replace("_", " "))
         if drawn:
             _logarithmic(axes.yaxis, FuncFormatter(lambda value, _: f"{value:g}"))
     return figure
@@ -169,30 +147,17 @@ def _curves(entries: Sequence[Entry], x: str, y: str, score: str) -> Figure:
 
 def _trade_off(entries: Sequence[Entry], summary: Summary, score: str) -> Figure:
     figure, axes = _canvas(entries)
-    points = [
-        (i, row["bytes_sent"], row[score], row) for i, row in enumerate(summary) if row["seeds"]
-    ]
-    best = sorted((x, y) for _, x, y, row in points if row["best_trade_off"])
-    axes.plot(
-        *np.reshape(best, (-1, 2)).T,
-        "o-",
-        color="0.55",
-        linewidth=1,
-        markersize=17,
-        markerfacecolor="white",
+    points = sorted(
+        (row["bytes_sent"], row[score], i) for i, row in enumerate(summary) if row["seeds"]
     )
-    for place, (index, x, y, row) in enumerate(sorted(points, key=lambda point: point[1])):
-        axes.errorbar(
-            x,
-            y,
-            row[f"{score}_deviation"],
-            **{**_look(index), "linestyle": ""},
-            markersize=7,
-            capsize=2,
-        )
+    best = np.reshape([(x, y) for x, y, i in points if summary[i]["best_trade_off"]], (-1, 2))
+    axes.plot(*best.T, "o-", color="0.55", linewidth=1, markersize=17, markerfacecolor="white")
+    for place, (x, y, index) in enumerate(points):
+        look = {**_look(index), "linestyle": "", "markersize": 7}
+        axes.errorbar(x, y, summary[index][f"{score}_deviation"], **look, capsize=2)
         offset = (0, 12) if place % 2 else (0, -19)  # neighbours take turns, above and below
         axes.annotate(str(index + 1), (x, y), offset, textcoords="offset points", ha="center")
-    sent = [x for _, x, _, _ in points]
+    sent = [x for x, _, _ in points]
     if any(sent) and all(sent):
         axes.margins(0.08)
         _logarithmic(axes.xaxis, EngFormatter("B"))
@@ -202,7 +167,7 @@ def _trade_off(entries: Sequence[Entry], summary: Summary, score: str) -> Figure
         axes.set_xlim(-0.4 * least, 2 * max(sent))
         axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.margins(y=0.14)
-    axes.set_xlabel(_AXES["bytes_sent"])
+    axes.set_xlabel(_ALONG["bytes_sent"][1])
     _score_axis(axes, score)
     return figure
 
@@ -210,44 +175,25 @@ def _trade_off(entries: Sequence[Entry], summary: Summary, score: str) -> Figure
 def _winners(entries: Sequence[Entry], question: Question) -> Figure:
     figure, (axes, strip) = _canvas(entries, nrows=2, sharex=True, height_ratios=(12, 1))
     rates = np.geomspace(min(1e5, question.bandwidth / 2), max(1e11, 2 * question.bandwidth), 121)
-    times = np.array(
-        [
-            [
-                entry.final(dataclasses.replace(question, bandwidth=rate).seconds)[0]
-                for rate in rates
-            ]
-            for entry in entries
-        ],
-        float,
-    )
+    asked = [dataclasses.replace(question, bandwidth=rate) for rate in rates]
+    times = np.array([[entry.final(q.seconds)[0] for q in asked] for entry in entries], float)
     for index, seconds in enumerate(times):
-        axes.plot(
-            rates, seconds, **_look(index), markersize=5, markevery=(index, 15), linewidth=1.4
-        )
+        axes.plot(rates, seconds, **_look(index), markevery=(index, 15))
     axes.axvline(question.bandwidth, color="0.4", linewidth=1)
-    axes.annotate(
-        " your network", (question.bandwidth, 1), xycoords=("data", "axes fraction"), va="top"
-    )
+    top = axes.get_xaxis_transform()
+    axes.text(question.bandwidth, 1, " your network", transform=top, va="top")
     if np.isfinite(times).any():
         _logarithmic(axes.yaxis, FuncFormatter(lambda value, _: f"{value:,g}"))
         fastest = np.nanargmin(times, axis=0)
         for index, span in itertools.groupby(range(len(rates) - 1), key=lambda i: fastest[i]):
-            first, *_, last = [*span] * 2
-            low, high = rates[first], rates[last + 1]
+            won = list(span)
+            low, high = rates[won[0]], rates[won[-1] + 1]
             strip.axvspan(low, high, facecolor=_look(index)["color"], edgecolor="white")
-            strip.text(
-                math.sqrt(low * high),
-                0.45,
-                str(index + 1),
-                color="white",
-                weight="bold",
-                ha="center",
-                va="center",
-            )
+            middle = math.sqrt(low * high)
+            strip.text(middle, 0.5, str(index + 1), color="white", weight="bold", **_CENTRED)
     axes.set_ylabel("predicted seconds to the target")
-    strip.set(
-        xlim=rates[[0, -1]], xlabel="bandwidth of each host", yticks=[0.5], yticklabels=["fastest"]
-    )
+    strip.set(xlim=rates[[0, -1]], xlabel="bandwidth of each host")
+    strip.set_yticks([0.5], ["fastest"])
     strip.grid(False)
     _logarithmic(strip.xaxis, EngFormatter("bit/s"))
     return figure
@@ -258,9 +204,8 @@ def _topologies(graphs: dict[tuple[str, int], list[list[int]]]) -> Figure:
     rows = math.ceil(len(graphs) / columns)
     figure = Figure(figsize=(7, 2.7 * rows), layout="constrained")
     for position, ((label, size), edges) in enumerate(graphs.items(), start=1):
-        axes = figure.add_subplot(
-            rows, columns, position, aspect="equal", xlim=(-1.2, 1.2), ylim=(-1.2, 1.2)
-        )
+        axes = figure.add_subplot(rows, columns, position, aspect="equal")
+        axes.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2))
         angles = 2 * np.pi * np.arange(size) / size
         places, links = np.stack([np.sin(angles), np.cos(angles)], axis=1), set(map(tuple, edges))
         both = [places[[a, b]] for a, b in links if a < b and (b, a) in links]
@@ -268,16 +213,10 @@ def _topologies(graphs: dict[tuple[str, int], list[list[int]]]) -> Figure:
         for a, b in (link for link in links if link[::-1] not in links):
             arrow = {"arrowstyle": "->", "color": _COLOURS[1], "shrinkB": 7, "linewidth": 0.8}
             axes.annotate("", places[b], places[a], arrowprops=arrow)
-        axes.scatter(
-            places[:, 0],
-            places[:, 1],
-            s=min(170, 3000 / size),
-            color="white",
-            edgecolor="black",
-            zorder=4,
-        )
+        area = min(170, 3000 / size)
+        axes.scatter(places[:, 0], places[:, 1], area, color="white", edgecolor="black", zorder=4)
         for worker, (x, y) in enumerate(places if size <= 20 else []):
-            axes.text(x, y, str(worker), ha="center", va="center_baseline", fontsize=7, zorder=5)
+            axes.text(x, y, str(worker), fontsize=7, zorder=5, **_CENTRED)
         axes.set_title(textwrap.fill(label, 28, max_lines=2), loc="center", fontsize=10)
         axes.axis("off")
     return figure

@@ -31,9 +31,8 @@ def summarise(entries: Sequence[Entry], question: Question | None) -> Summary:
             row["predicted_seconds"] = entry.final(question.seconds)[0]
         summary.append(row)
     for row in summary:
-        row["best_trade_off"] = row[score] is not None and not any(
-            _beats(o, row, score) for o in summary
-        )
+        beaten = row[score] is None or any(_beats(other, row, score) for other in summary)
+        row["best_trade_off"] = not beaten
     return summary
 
 
@@ -54,6 +53,8 @@ def table(summary: Summary, score: str) -> list[list[str]]:
 
         spread = shown(f"{score}_deviation", lambda x: f" ± {format_score(x, score).rstrip('%')}")
         unreached = "not reached" if row["seeds"] and "predicted_seconds" in row else ""
+        notes = [] if row["status"] == "finished" else [row["status"]]
+        notes += ["best trade-off"] if row["best_trade_off"] else []
         return {
             "#": str(number),
             "Scheme": row["label"],
@@ -65,11 +66,7 @@ def table(summary: Summary, score: str) -> list[list[str]]:
             "Training": shown("training_seconds", format_duration),
             "Predicted": shown("predicted_seconds", format_duration) or unreached,
             "Seeds": str(row["seeds"]),
-            "Note": ", ".join(
-                note
-                for note in (row["status"], "best trade-off" * row["best_trade_off"])
-                if note not in ("", "finished")
-            ),
+            "Note": ", ".join(notes),
         }
 
     rows = [cells(number, row) for number, row in enumerate(summary, start=1)]

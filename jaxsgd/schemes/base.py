@@ -46,9 +46,8 @@ class Replica:
         """
         values, put_back = trees.floats((self.params, self.optimizer_state if momentum else None))
         params, state = put_back(mix(values))
-        return self.replace(
-            params=params, optimizer_state=state if momentum else self.optimizer_state
-        )
+        mixed = self.replace(params=params)
+        return mixed.replace(optimizer_state=state) if momentum else mixed
 
 
 class Scheme:

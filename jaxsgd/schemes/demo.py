@@ -51,13 +51,10 @@ class demo(Scheme):
             messages.append((momentum[place], indices.astype(np.uint16)))
             kept.append(momentum.at[place].set(0))
 
-        signs = []
-        for leaf, like, (values, indices) in zip(
-            leaves, kept, workers.gather(messages), strict=True
-        ):
-            entries = jnp.zeros(like.shape, like.dtype).at[
-                np.arange(len(like))[None, :, None], indices
-            ]
+        signs, gathered = [], workers.gather(messages)
+        for leaf, like, (values, indices) in zip(leaves, kept, gathered, strict=True):
+            blocks = np.arange(len(like))[None, :, None]
+            entries = jnp.zeros(like.shape, like.dtype).at[blocks, indices]
             mean = entries.add(values) / jnp.maximum(entries.add(1), 1)
             signs.append(self._signs(mean, leaf))
         return me.replace(gradient=jax.tree.unflatten(structure, signs), state=kept)

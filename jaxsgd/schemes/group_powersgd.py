@@ -97,9 +97,8 @@ class _InGroups(powersgd):
         """Groups change too often for a collective each, so one all-reduce has a row for each."""
         members = jax.random.permutation(workers.key, workers.size) * self.groups // workers.size
         mine = members[workers.index]
-        rows = jax.tree.map(
-            lambda x: jnp.zeros((self.groups, *x.shape), x.dtype).at[mine].set(x), tree
-        )
+        blank = jax.tree.map(lambda x: jnp.zeros((self.groups, *x.shape), x.dtype), tree)
+        rows = jax.tree.map(lambda zeros, x: zeros.at[mine].set(x), blank, tree)
         totals = workers.sum(rows)
         workers.adjust_payload(trees.nbytes(tree) - trees.nbytes(rows))
         size = (members == mine).sum()

@@ -108,6 +108,5 @@ class parameter_server(Scheme):
         pushers = pushers.astype(jnp.float32)
         pushes += pushers.sum()
         mean += (pushers * (missed - mean)).sum() / pushes
-        return Staleness(
-            jnp.where((pushers > 0) & self.pull, 0, missed + pushers.sum()), pushes, mean
-        )
+        missed = jnp.where((pushers > 0) & self.pull, 0, missed + pushers.sum())
+        return Staleness(missed, pushes, mean)

@@ -69,10 +69,9 @@ class scaffold(Federated):
 
     def _change_clients(self, own: Tree, resting: Tree, workers: Workers) -> tuple[Tree, Tree]:
         round = workers.step // self.every
-        rows = jnp.arange(-(-workers.clients // workers.size))
-        played = (rows * workers.size + workers.index)[:, None] == self.cohort(round - 1, workers)[
-            None
-        ]
+        rows = len(jax.tree.leaves(resting)[0])
+        kept_here = jnp.arange(rows) * workers.size + workers.index
+        played = kept_here[:, None] == self.cohort(round - 1, workers)[None]
         returning = jax.tree.map(lambda x: x[played.argmax(1)], workers.gather(own))
         resting = jax.vmap(trees.where)(played.any(1), returning, resting)
         row, holder = jnp.divmod(self.cohort(round, workers), workers.size)

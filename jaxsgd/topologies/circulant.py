@@ -31,9 +31,7 @@ class Shifts(Topology):
 
     def traits(self, size: int) -> Traits:
         rounds = [self._weights(size, round) for round in range(self.period(size))]
-        symmetric = all(
-            weights.get(-k % size) == w for weights in rounds for k, w in weights.items()
-        )
+        symmetric = all(w.get(-k % size) == w[k] for w in rounds for k in w)
         return Traits(symmetric=symmetric, fixed=len(rounds) == 1)
 
     def links(self, size: int) -> np.ndarray:

@@ -43,9 +43,8 @@ class Console:
         shape = " and ".join("x".join(map(str, shape)) or "1" for shape in plan.network.shapes)
         classes = f", in {len(data.classes)} classes" if data.classes and not data.is_text else ""
         fresh = [name for name in flatten_dict(variables, sep="/") if name not in plan.weights]
-        start = f"; from init_from{', except ' * bool(fresh)}{', '.join(fresh)}" * bool(
-            plan.weights
-        )
+        exceptions = f", except {', '.join(fresh)}" if fresh else ""
+        start = f"; from init_from{exceptions}" if plan.weights else ""
         kind = plan.sharding.mesh.devices[0].device_kind
         hosts = f", in {messages.count()} processes" if messages.count() > 1 else ""
         self.say(
@@ -98,9 +97,8 @@ class Console:
         last, samples = rows[-1], self._plan.samples_per_step
         name, value = _score(last)
         speed = last["step"] * samples / training_seconds(rows, samples)[-1]
-        others = [
-            key for key in last if key.startswith(self._plan.held_out) and key != score_name(last)
-        ]
+        held_out = [key for key in last if key.startswith(self._plan.held_out)]
+        others = [key for key in held_out if key != score_name(last)]
         details = ", ".join(f"{key.partition('_')[2]} {last[key]:.4f}" for key in others)
         self.say(
             f"{name.capitalize():<14} {value.strip()}{f' ({details})' if details else ''}\n"

@@ -34,9 +34,8 @@ class Evaluator:
         over = functools.partial(spread, axis_name=AXIS, devices=plan.devices)
         self._sum_up = compiled(self._sum_up_on_devices)
         self._score_result = compiled(over(self._score, plan.devices, in_axes=(None, None, 0)))
-        self._score_each = compiled(
-            over(self._score_own, plan.settings.workers, in_axes=(0, 0, None))
-        )
+        each = over(self._score_own, plan.settings.workers, in_axes=(0, 0, None))
+        self._score_each = compiled(each)
         self._place = functools.lru_cache(maxsize=1)(self._place_portion)
 
     def __call__(self, stack: Worker) -> tuple[Tree, dict[str, float | None]]:
@@ -83,16 +82,10 @@ class Evaluator:
         results, figures = jax.vmap(self._plan.stepper.report)(stack.params, stack.state)
         if stack.loss_scale is not None:
             figures["loss_scale"] = stack.loss_scale.factor
-        squares = [
-            jnp.square(x - _mean(x)).reshape(len(x), -1) for x in jax.tree.leaves(stack.params)
-        ]
-        figures["consensus_distance"] = jnp.stack([x.sum(1) for x in squares]).sum(0)
-        return (
-            *jax.tree.map(_mean, (results, stack.stats)),
-            figures,
-            stack.tally,
-            stack.state.traffic,
-        )
+        offsets = [(x - _mean(x)).reshape(len(x), -1) for x in jax.tree.leaves(stack.params)]
+        figures["consensus_distance"] = jnp.stack([(x * x).sum(1) for x in offsets]).sum(0)
+        params, stats = jax.tree.map(_mean, (results, stack.stats))
+        return params, stats, figures, stack.tally, stack.state.traffic
 
     def _score(self, params: Tree, stats: Tree, portion: Portion) -> Any:
         """For each batch, the sum of each score over its real examples."""
@@ -116,9 +109,8 @@ class Evaluator:
 
     def _place_portion(self, number: int) -> Portion:
         test, rows = self._plan.dataset.test, self._rows[number][:, None]
-        return place(
-            lambda d: (test.take(rows[d] % test.size), rows[d] < test.size), self._plan.sharding
-        )
+        padded, real = rows % test.size, rows < test.size
+        return place(lambda device: (test.take(padded[device]), real[device]), self._plan.sharding)
 
 
 def _mean(leaf: jax.Array) -> jax.Array:

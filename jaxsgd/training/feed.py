@@ -107,11 +107,10 @@ class Streamed:
             done, steps = done + served, steps - served
 
     def _read(self, number: int) -> concurrent.futures.Future[Block]:
-        plan = self._plan
-        positions = self._positions(
-            np.uint32(plan.settings.seed), number * self._steps, self._rows[1], _sizes(plan)
-        )
-        pieces = np.split(self._rows[0][np.asarray(positions)], plan.devices)
+        plan, (rows, start) = self._plan, self._rows
+        seed, done = np.uint32(plan.settings.seed), number * self._steps
+        positions = np.asarray(self._positions(seed, done, start, _sizes(plan)))
+        pieces = np.split(rows[positions], plan.devices)
 
         def on_device(device: int) -> Block:
             return Block(plan.dataset.train.take(pieces[device]), _sizes(plan))  # type: ignore[arg-type]

@@ -6,9 +6,8 @@ import jax
 
 
 def _key(use: int, seed: jax.Array, *path: jax.Array) -> jax.Array:
-    return functools.reduce(
-        jax.random.fold_in, path, jax.random.fold_in(jax.random.key(~seed), use)
-    )
+    root = jax.random.fold_in(jax.random.key(~seed), use)
+    return functools.reduce(jax.random.fold_in, path, root)
 
 
 weights = functools.partial(_key, 0)

@@ -54,13 +54,11 @@ class Logbook:
 
 
 def _links(plan: Plan) -> dict[str, list[list[int]]]:
+    """For each topology of the scheme, the (sender, receiver) pairs of its first round."""
     size = plan.settings.workers
-    return {
-        choose(topology).text.split("  #")[0]: np.argwhere(
-            np.transpose(topology.matrix(size, 0)) * (1 - np.eye(size))
-        ).tolist()
-        for topology in plan.stepper.scheme.topologies(size)
-    }
+    matrices = {choose(t).label: t.matrix(size, 0) for t in plan.stepper.scheme.topologies(size)}
+    others = 1 - np.eye(size)
+    return {name: np.argwhere((others * w).T).tolist() for name, w in matrices.items()}
 
 
 def _row_event(row: Row) -> bytes:

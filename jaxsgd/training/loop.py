@@ -1,6 +1,7 @@
 """A run from start to end. The host only evaluates, logs and saves."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -79,7 +80,7 @@ class Run:
             cause = error.strerror or error
             raise RunError(f"cannot write in {folder.path}: {cause}. {self._advice()}") from None
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "Gloo" not in str(error) and "UNAVAILABLE" not in str(error):
+            if messages.count() == 1 or not re.search("Gloo|UNAVAILABLE", str(error)):
                 raise
             cause = first_line(error).rpartition("] ")[2]
             raise RunError(f"lost a host ({cause}). {self._advice()}") from None
@@ -136,7 +137,8 @@ class Run:
         meetings = Meetings(progress.step)
         with deferred_signals() as signals:
             while not self._ended and not signal:
-                if signals or (not save_every and time.monotonic() > self._next_save):
+                unsaved = not save_every and progress.step > self.store.saved_step
+                if signals or (unsaved and time.monotonic() > self._next_save):
                     meetings.call(signals[0] if signals else 0)
                 next_row, next_save = (
                     min(progress.step + every - progress.step % every, plan.steps)
@@ -155,7 +157,7 @@ class Run:
                 if (pause or end == next_save) and end > self.store.saved_step:
                     self._save(stack)
             meetings.close()
-        if signal and not self._ended:
+        if signal := signal or next(iter(signals), 0):  # even one that came with the last step
             self.console.say(f"Stopped after step {progress.step:,}; the same command resumes")
             raise stop_for(signal)
 

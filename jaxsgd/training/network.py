@@ -57,10 +57,8 @@ class Network:
     def prepare(self, x: Tree) -> Tree:
         if self.mean is not None:
             x = (x - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
-        if self.image_size:
-            x = jax.image.resize(
-                x, (len(x), self.image_size, self.image_size, x.shape[3]), "linear"
-            )
+        if side := self.image_size:
+            x = jax.image.resize(x, (len(x), side, side, x.shape[3]), "linear")
         return x
 
     def apply(

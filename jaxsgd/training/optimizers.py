@@ -33,16 +33,12 @@ def checked_optimizer(
         return optimizer.update(params, optimizer.init(params), params, learning_rate=rate)
 
     # A user's own function may hold masks or labels that only the real model fits.
-    if getattr(factory, "func", factory).__module__.startswith("optax") and all(
-        map(_is_literal, getattr(factory, "keywords", {}).values())
-    ):
+    function, keywords = getattr(factory, "func", factory), getattr(factory, "keywords", {})
+    literal = all(isinstance(value, str | int | float | None) for value in keywords.values())
+    if literal and function.__module__.startswith("optax"):
         kernel, scalar = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(2, 2), ()])
         jax.eval_shape(try_out, {"kernel": kernel}, scalar)
     return optimizer
-
-
-def _is_literal(value: Any) -> bool:
-    return isinstance(value, str | int | float | None)
 
 
 def scheduled(

@@ -123,9 +123,8 @@ def make_plan(settings: Settings, read: Callable[..., Dataset] = read_dataset) -
         check_kind("it", partition, Partition, "iid()")
     network = Network.for_data(module, dataset.facts(), settings.image_size)
     if weights:
-        variables = jax.eval_shape(
-            network.init, jax.random.key(0), dataset.train.take(slice(1)).inputs
-        )
+        sample = dataset.train.take(slice(1)).inputs
+        variables = jax.eval_shape(network.init, jax.random.key(0), sample)
         weights = fitting(weights, variables, len(dataset.classes))
     loss = settings.loss or CrossEntropy(len(dataset.classes))
     shares = _deal(partition, dataset, settings)
@@ -171,9 +170,8 @@ def _dataset(settings: Settings, written: dict[str, Any], read: Callable[..., Da
     if isinstance(settings.dataset, Dataset):
         dataset, written["dataset"] = settings.dataset, "from_arrays(...)"
     else:
-        dataset = read(
-            written["dataset"], written["data_dir"], settings.image_size, settings.context
-        )
+        source = written["dataset"], written["data_dir"]
+        dataset = read(*source, settings.image_size, settings.context)
     for key in ("augment", "image_size"):
         if getattr(settings, key) and getattr(dataset.train.inputs, "ndim", 0) != 4:
             raise UsageError(f"{key} needs images, but examples have shape {dataset.shape}")

@@ -27,9 +27,8 @@ def profile(plan: Plan, folder: Path) -> dict[str, float]:
     over many steps, silent ones too.
     """
     program, (feed, _) = Program(plan), next(supply_for(plan).feeds(0, 1))
-    alone = Program(
-        dataclasses.replace(plan, stepper=dataclasses.replace(plan.stepper, scheme=local()))
-    )
+    silent = dataclasses.replace(plan.stepper, scheme=local())
+    alone = Program(dataclasses.replace(plan, stepper=silent))
 
     def draw(worker: Worker, feed: Feed, step: jax.Array) -> Tree:
         _, workers = plan.stepper.view(worker.params, worker.state._replace(step=step))

@@ -75,9 +75,7 @@ class Program:
 
     def _first(self, seed: jax.Array, weights: Arrays) -> Worker:
         plan = self.plan
-        sample = jax.tree.map(
-            lambda x: trees.zeros_like(jnp.asarray(x[:1])), plan.dataset.train.inputs
-        )
+        sample = trees.zeros_like(jax.device_put(plan.dataset.train.take(slice(1)).inputs))
         stats = overlay(plan.network.init(keys.weights(seed), sample), weights)
         params = stats.pop("params")
         tally = Tally(jnp.float32(0), jnp.int32(0), jnp.int32(0))
@@ -116,9 +114,8 @@ class Program:
         return worker._replace(stats=stats, tally=tally, loss_scale=loss_scale)
 
     def batch(self, feed: Feed, seed: jax.Array, client: jax.Array, workers: Workers) -> Split:
-        batch = feed.draw(
-            workers, client, rows_for(self.plan, seed, client, workers.step, feed.size)
-        )
+        rows = rows_for(self.plan, seed, client, workers.step, feed.size)
+        batch = feed.draw(workers, client, rows)
         if self.plan.settings.augment:
             key = keys.augmentation(seed, client, workers.step)
             return batch._replace(inputs=crop_and_flip(key, batch.inputs))

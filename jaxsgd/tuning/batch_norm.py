@@ -50,9 +50,8 @@ def _backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple:
     dy, count = lax.optimization_barrier(cotangents[0]), x.size // x.shape[3]
     level = _mean(dy)
     slope = (_mean(dy * x) - mean * level) * inverse
-    gain, tilt, offset = _by_channel(
-        scale * inverse, slope * inverse, level - slope * inverse * mean
-    )
+    tilt = slope * inverse
+    gain, tilt, offset = _by_channel(scale * inverse, tilt, level - tilt * mean)
     return gain * (dy - tilt * x - offset), slope * count, level * count
 
 

@@ -19,9 +19,8 @@ def tuned(function: Callable[..., Any], *arguments: Tree) -> Any:
         return function(*arguments)
     with nn.intercept_methods(batch_norm.intercept):
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return jax.tree.unflatten(
-        jax.tree.structure(shapes), _evaluate(program, *jax.tree.leaves(arguments))
-    )
+    results = _evaluate(program, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def per_worker(function: Callable[..., Any], params: Tree, *arguments: Tree) -> Any:

@@ -48,6 +48,15 @@ def test_zeros_give_zeros_and_training_goes_on(text):
 
 
 @pytest.mark.parametrize("text", COMPRESSORS)
+def test_one_bad_gradient_does_not_stay(text):
+    gradients = GRADIENTS.copy()
+    gradients[1, 0, 0, :2] = np.nan, np.inf
+    params, state = fed(allreduce(build(text)), gradients, optax.apply_if_finite(optax.sgd(1.0), 9))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((params, state.scheme)))
+    assert (params[-1] != params[-2]).any()
+
+
+@pytest.mark.parametrize("text", COMPRESSORS)
 def test_the_number_of_collectives_does_not_grow_with_the_layers(text):
     tx = jaxsgd.distribute(optax.sgd(0.1), allreduce(build(text)), 2)
     params = [np.ones(shape, np.float32) for shape in [(20, 20), (20,)] * 4]

@@ -114,6 +114,23 @@ def test_a_large_state_is_saved_in_parts(tmp_path, unbroken, monkeypatch):
     assert_same_run(tmp_path, unbroken)
 
 
+def test_saving_by_the_clock_changes_nothing(tmp_path, unbroken, monkeypatch):
+    monkeypatch.setattr("jaxsgd.training.loop._SAVE_SECONDS", 0)
+    train(tmp_path)
+    assert len(list(tmp_path.glob("checkpoints/*"))) == 2, "the last step's, and one by the clock"
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_ctrl_c_during_the_last_step_is_not_swallowed(tmp_path):
+    def interrupt(row, model):
+        if row["step"] == 12:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, callback=interrupt)
+    assert train(tmp_path, callback=interrupt).metrics[-1]["step"] == 12
+
+
 def test_a_busy_workdir_is_refused(tmp_path):
     with filelock.FileLock(tmp_path / ".lock0"), pytest.raises(ValueError, match="another run"):
         train(tmp_path)
