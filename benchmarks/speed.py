@@ -3,7 +3,7 @@
 python benchmarks/speed.py --torch-python=PATH [CASE ...]
 
 A case is MODEL,WORKERS,BATCH[,SIDE]. PyTorch runs in its own environment, on the same kind of
-device as JAX. The first round tries each of its styles, and later rounds time the best.
+device as JAX. The first round tries each of its styles, and later rounds those near the best.
 """
 
 import argparse
@@ -36,8 +36,8 @@ def compare(case: str, given: argparse.Namespace, device: str, scratch: Path) ->
         return float(done.output), done.peak_bytes
 
     first = {s: peer(s) for s in given.styles.split(",") if not (colour and s == "vmap")}
-    best = max(first, key=first.__getitem__)
-    steps = max(4, round(2 * SECONDS * first[best][0] / int(workers) / int(batch)))
+    fastest = max(speed for speed, _ in first.values())
+    steps = max(4, round(2 * SECONDS * fastest / int(workers) / int(batch)))
     config = {
         "dataset": str(measuring.random_images(scratch, *shape)),
         "augment": colour,
@@ -49,13 +49,18 @@ def compare(case: str, given: argparse.Namespace, device: str, scratch: Path) ->
         "steps": 2 * steps,
         "eval_every": steps,  # the first half warms up
     }
-    ours, theirs = [], []
+    # One timing is noisy, so every style that came near the fastest stays in the running.
+    peers = {style: [] for style, (speed, _) in first.items() if speed > 0.7 * fastest}
+    ours = []
     for _ in range(given.repeats):
         workdir = tempfile.mkdtemp(dir=scratch)
         done = measuring.run(sys.executable, "-c", TRAIN, json.dumps(config), workdir)
         ours.append((float(done.output.split()[-1]), done.peak_bytes))
-        theirs.append(peer(best))
-    (speeds, peaks), (peer_speeds, peer_peaks) = (zip(*x, strict=True) for x in (ours, theirs))
+        for style, timings in peers.items():
+            timings.append(peer(style))
+    best = max(peers, key=lambda style: statistics.median(speed for speed, _ in peers[style]))
+    speeds, peaks = zip(*ours, strict=True)
+    peer_speeds, peer_peaks = zip(*peers[best], strict=True)
     ratios = [a / b for a, b in zip(speeds, peer_speeds, strict=True)]
     return [
         f"{model}, {workers} x {batch}" + (f", {side[0]} pixels" if side else ""),

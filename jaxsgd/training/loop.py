@@ -24,13 +24,12 @@ from jaxsgd.training.feed import supply_for
 from jaxsgd.training.logbook import Logbook
 from jaxsgd.training.memory import check_fits
 from jaxsgd.training.network import TrainedModel
+from jaxsgd.training.pace import Pace
 from jaxsgd.training.plan import Plan, make_plan
 from jaxsgd.training.signals import deferred_signals, stop_for
 from jaxsgd.training.step import Program, Worker
 from jaxsgd.training.store import Progress, Store, Workdir
 
-# Steps for one call. Each call maps its scratch memory afresh, and Ctrl-C waits for it to end.
-_DISPATCH_SECONDS = 2.0
 _SAVE_SECONDS = 60
 
 Advance = Callable[[Worker, int], Worker]
@@ -132,7 +131,7 @@ class Run:
         return advance
 
     def _loop(self, stack: Worker, advance: Advance) -> None:
-        plan, progress, stride, signal = self.plan, self.progress, 1, None
+        plan, progress, pace, signal = self.plan, self.progress, Pace(), None
         save_every = plan.settings.checkpoint_every
         meetings = Meetings(progress.step)
         with deferred_signals() as signals:
@@ -144,11 +143,10 @@ class Run:
                     min(progress.step + every - progress.step % every, plan.steps)
                     for every in (plan.eval_every, save_every or plan.steps)
                 )
-                end = meetings.allow(min(progress.step + stride, next_row, next_save))
+                end = meetings.allow(min(progress.step + pace.steps, next_row, next_save))
                 if steps := end - progress.step:
                     stack, seconds = self._advance(stack, advance, steps)
-                    # Growing slowly, since the first steps may be a scheme's silent ones.
-                    stride = min(8 * stride, math.ceil(_DISPATCH_SECONDS * steps / seconds))
+                    pace.adjust(steps / seconds, evaluating=end == next_row)
                 if end == next_row:
                     stack = self._add_row(stack)
                 signal = meetings.attend(end)

@@ -55,6 +55,17 @@ def test_hosts_with_their_own_disks_survive_a_stop_and_a_lost_host(tmp_path):
     assert_close(moved.model.variables, alone.model.variables)
 
 
+def test_hosts_of_different_speeds_take_the_same_steps_in_each_call(tmp_path):
+    def host(seconds):
+        code = (
+            f"from jaxsgd import cli, training; training.pace.SECONDS = {seconds}; exit(cli.main())"
+        )
+        return ["-c", code, *command(tmp_path, workers=2, steps=20)[1:]]
+
+    finish(*together(host(1e-9), host(1e3)))
+    assert rows(tmp_path)[-1]["step"] == 20
+
+
 def test_hosts_with_other_settings_are_refused(tmp_path):
     with started(*together(command(tmp_path), command(tmp_path, seed=1))) as processes:
         for status, _, errors in outcomes(processes):
