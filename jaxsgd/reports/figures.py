@@ -154,9 +154,11 @@ def _trade_off(entries: Sequence[Entry], summary: Summary, score: str) -> Figure
     axes.plot(*best.T, "o-", color="0.55", linewidth=1, markersize=17, markerfacecolor="white")
     for place, (x, y, index) in enumerate(points):
         look = {**_look(index), "linestyle": "", "markersize": 7}
-        axes.errorbar(x, y, summary[index][f"{score}_deviation"], **look, capsize=2)
-        offset = (0, 12) if place % 2 else (0, -19)  # neighbours take turns, above and below
-        axes.annotate(str(index + 1), (x, y), offset, textcoords="offset points", ha="center")
+        deviation = summary[index][f"{score}_deviation"]
+        axes.errorbar(x, y, deviation, **look, capsize=2)
+        side = 1 if place % 2 else -1  # neighbours take turns, above and below
+        end = x, y + side * (deviation or 0)
+        axes.annotate(str(index + 1), end, (0, 14 * side), textcoords="offset points", **_CENTRED)
     sent = [x for x, _, _ in points]
     if any(sent) and all(sent):
         axes.margins(0.08)
