@@ -5,6 +5,7 @@ python benchmarks/federated.py --torch-python=PATH
 
 import argparse
 import contextlib
+import io
 import sys
 import tempfile
 from pathlib import Path
@@ -24,7 +25,7 @@ def main() -> None:
         config.dataset = measuring.random_images(Path(scratch), count=60_000)
         config.steps, config.eval_every = 4800, 2400
         for _ in range(given.repeats):
-            with contextlib.redirect_stdout(None):
+            with contextlib.redirect_stdout(io.StringIO()):
                 rows = jaxsgd.train(config, tempfile.mkdtemp(dir=scratch)).metrics
             ours.append(rows[-1]["samples_per_second"])
             peer = given.torch_python, Path(__file__).with_name("pfl_peer.py"), config.dataset, 10

@@ -7,6 +7,7 @@ python benchmarks/network.py predict
 
 import argparse
 import contextlib
+import io
 import json
 import statistics
 import sys
@@ -23,7 +24,7 @@ import jaxsgd
 from jaxsgd.runs import training_seconds
 
 HERE = Path(__file__).parent
-HOSTS, TARGET = 4, 0.88
+HOSTS, TARGET = 4, 0.6
 # Each with PyTorch's match, and a number of steps that takes a few seconds at 100 Mbit/s.
 SLOW = {
     "allreduce()": ("allreduce", 24),
@@ -83,11 +84,11 @@ def slow(torch_python: str, repeats: int, dataset: Path) -> None:
 
 def predict(scratch: Path) -> None:
     """The report's prediction from runs in one process, against the same runs on real links."""
-    config = {"dataset": "digits", "workers": HOSTS, "steps": 32, "eval_every": 8}
+    config = {"dataset": "digits", "workers": HOSTS, "steps": 16, "eval_every": 8}
     schemes = ["allreduce()", "gossip(ring())", "local_sgd(every=8)", "allreduce(powersgd(2))"]
     table = []
-    for rate in ("5mbit", "20mbit"):
-        with contextlib.redirect_stdout(None):
+    for rate in ("10mbit", "40mbit"):
+        with contextlib.redirect_stdout(io.StringIO()):
             summary = jaxsgd.compare(
                 config, schemes, scratch / "study", bandwidth=rate, target=TARGET
             )

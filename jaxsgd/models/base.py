@@ -1,6 +1,7 @@
 """What the built-in models share."""
 
 import dataclasses
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -38,10 +39,12 @@ def conv(
     return nn.Conv(width, (kernel, kernel), stride, padding, use_bias=False, kernel_init=init)(x)
 
 
-def normalise(x: jax.Array, train: bool, norm: str = "batch") -> jax.Array:
+def normalise(x: jax.Array, train: bool, norm: str = "batch", scale: float = 1) -> jax.Array:
+    """BatchNorm or GroupNorm, whose learned scale starts at `scale`."""
+    common: dict[str, Any] = {"epsilon": 1e-5, "scale_init": nn.initializers.constant(scale)}
     if norm == "group":
-        return nn.GroupNorm(num_groups=2, epsilon=1e-5)(x)
-    return nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5)(x)
+        return nn.GroupNorm(num_groups=2, **common)(x)
+    return nn.BatchNorm(use_running_average=not train, momentum=0.9, **common)(x)
 
 
 def halve(x: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Residual networks: He et al., "Deep Residual Learning for Image Recognition", 2016."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -15,12 +16,14 @@ class Block(nn.Module):
     width: int
     stride: int
     norm: str
+    first_scale: ClassVar[float] = 1
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        y = x
-        for position, layer in enumerate(self.layers()):
-            y = normalise(conv(nn.relu(y) if position else y, *layer), train, self.norm)
+        y, (*inner, last) = x, self.layers()
+        for layer in inner:
+            y = nn.relu(normalise(conv(y, *layer), train, self.norm))
+        y = normalise(conv(y, *last), train, self.norm, self.first_scale)
         if self.stride > 1 or x.shape != y.shape:
             x = normalise(conv(x, y.shape[-1], 1, self.stride), train, self.norm)
         return nn.relu(x + y)
@@ -32,6 +35,9 @@ class Block(nn.Module):
 
 class Bottleneck(Block):
     """A shortcut around a 3x3 convolution between two 1x1 ones."""
+
+    # Each block starts as its shortcut, or a deep network is slow to begin (Goyal et al., 2017).
+    first_scale: ClassVar[float] = 0
 
     def layers(self) -> list[tuple[int, int, int]]:
         return [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
