@@ -25,7 +25,8 @@ def synflow_score(model: nn.Module, variables: Tree, input_shape: Sequence[int])
 
     def flow(weights: Tree) -> jax.Array:
         ones = jnp.ones((1, *input_shape))
-        return jnp.sum(model.apply({**variables, "params": weights}, ones, **mode(model, False)))
+        logits: Tree = model.apply({**variables, "params": weights}, ones, **mode(model, False))
+        return logits.sum()
 
     # A product of many layers' sums overflows float32.
     with jax.enable_x64(), jax.default_device("cpu"):
