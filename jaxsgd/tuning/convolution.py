@@ -43,8 +43,9 @@ def convolve(images: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Ar
         y = _depthwise(x, w, geometry)
     elif tile := _best_tile(x.shape, w.shape, geometry):
         y = _winograd(x, w, geometry.padding, tile)
-    elif w.shape[:2] == (1, 1):
-        y = taps(x, w.shape, geometry)[0] @ w[0, 0]
+    elif w.shape[:2] == (1, 1) or _is_tiny(x, w, geometry):
+        slices = zip(taps(x, w.shape, geometry), w.reshape(-1, *w.shape[2:]), strict=True)
+        y = add_up([tap @ matrix for tap, matrix in slices])
     else:
         y = _direct(x, w, geometry)
     return y.astype(images.dtype)
@@ -61,6 +62,12 @@ def taps(
         x[:, i * tall : i * tall + rows : down, j * wide : j * wide + columns : across]
         for i, j in np.ndindex(kernel[0], kernel[1])
     ]
+
+
+def _is_tiny(x: jax.Array, w: jax.Array, geometry: Geometry) -> bool:
+    """Whether the output is smaller than the kernel, where XLA falls back to a scalar loop."""
+    pixels = x.shape[1] * x.shape[2] / math.prod(geometry.stride)
+    return pixels < w.shape[0] * w.shape[1]
 
 
 def _depthwise(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
