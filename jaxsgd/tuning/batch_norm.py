@@ -1,6 +1,7 @@
 """BatchNorm for a CPU, with fewer passes over the images than its automatic gradient makes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jaxsgd.tuning.windows import add_up
 
 
 def intercept(call: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
@@ -60,8 +63,10 @@ _normalise.defvjp(_forward, _backward)
 
 def _mean(x: jax.Array) -> jax.Array:
     """For each channel. Long rows are added first, which fills the CPU's vectors."""
-    rows = lax.optimization_barrier(x.reshape(x.shape[0] * x.shape[1], -1).sum(0))
-    return rows.reshape(x.shape[2:]).sum(0) / (x.size // x.shape[3])
+    # A reduction stores the whole of a product before it adds; a sum of slices does not.
+    slices = x.reshape(math.gcd(x.shape[0] * x.shape[1], 8), -1, x.shape[2] * x.shape[3])
+    rows = lax.optimization_barrier(add_up(list(slices)))
+    return lax.optimization_barrier(rows.sum(0)).reshape(x.shape[2:]).sum(0) / x[..., 0].size
 
 
 def _by_channel(*vectors: jax.Array) -> list[jax.Array]:

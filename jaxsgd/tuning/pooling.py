@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsgd.tuning.convolution import Geometry, Pair, add_up, pad, taps
+from jaxsgd.tuning.windows import Geometry, Pair, add_up, pad, taps
 
 
 def max_pool(x: jax.Array, window: Pair, geometry: Geometry) -> jax.Array:

@@ -1,16 +1,19 @@
 """Runs any model with the faster operations in place of the ones that it asked for."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
+from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal
 
 from jaxsgd.trees import Tree
 from jaxsgd.tuning import batch_norm
-from jaxsgd.tuning.convolution import Geometry, convolve
+from jaxsgd.tuning.convolution import convolve
 from jaxsgd.tuning.pooling import max_pool
+from jaxsgd.tuning.windows import Geometry
 
 
 def tuned(function: Callable[..., Any], *arguments: Tree) -> Any:
@@ -53,18 +56,17 @@ def _evaluate(program: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
 
 
 def _convolution(x: jax.Array, w: jax.Array, **given: Any) -> jax.Array | None:
-    layout, groups = tuple(given["dimension_numbers"]), given["feature_group_count"]
-    if set(given["lhs_dilation"]) != {1} or given["batch_group_count"] != 1:
-        return None
-    if groups != 1 and not groups == x.shape[-1] == w.shape[-1]:
+    layout = tuple(given["dimension_numbers"])
+    if given["batch_group_count"] != 1:
         return None
     geometry = given["window_strides"], given["padding"], given["rhs_dilation"]
+    gaps = [(0, 0, spacing - 1) for spacing in (1, *given["lhs_dilation"], 1)]
     if layout == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2)):  # images, with channels last
-        return convolve(x, w, Geometry(*geometry))
+        return convolve(lax.pad(x, x.dtype.type(0), gaps), w, Geometry(*geometry))
     if layout == ((0, 2, 1), (2, 1, 0), (0, 2, 1)):  # sequences, as images of one row
         (stride,), (padding,), (dilation,) = geometry
         row = Geometry((1, stride), ((0, 0), padding), (1, dilation))
-        return convolve(x[:, None], w[None], row)[:, 0]
+        return convolve(lax.pad(x, x.dtype.type(0), gaps)[:, None], w[None], row)[:, 0]
     return None
 
 
@@ -76,9 +78,17 @@ def _max_pool(x: jax.Array, **given: Any) -> jax.Array | None:
     return max_pool(x, window[1:3], Geometry(stride[1:3], padding[1:3]))
 
 
+def _checkpoint(*operands: jax.Array, jaxpr: Any, **given: Any) -> list[jax.Array]:
+    inner = functools.partial(_evaluate, ClosedJaxpr(jaxpr, ()))
+    return jax.checkpoint(inner, prevent_cse=given["prevent_cse"], policy=given["policy"])(
+        *operands
+    )
+
+
 # Each returns None to leave the operation as it is.
 _RULES: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": _convolution,
     "reduce_window_max": _max_pool,
+    "remat2": _checkpoint,
     "jit": lambda *operands, jaxpr, **_: _evaluate(jaxpr, *operands),
 }

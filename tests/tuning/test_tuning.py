@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxsgd.tuning import convolution
+from jaxsgd.tuning import winograd
 from jaxsgd.tuning.rewrite import tuned
+from jaxsgd.tuning.windows import Geometry
 
 
 def normal(*shape):
@@ -45,19 +46,29 @@ def pairs(least, most):
     return st.tuples(st.integers(least, most), st.integers(least, most))
 
 
-@settings(max_examples=20)
+@settings(max_examples=40)
 @given(
-    pairs(7, 10),
+    pairs(7, 15),
     pairs(1, 4),
     pairs(1, 3),
-    st.tuples(pairs(0, 3), pairs(0, 3)),
-    pairs(1, 2),
-    st.booleans(),
+    st.tuples(pairs(-1, 3), pairs(0, 3)),
+    st.sampled_from([(1, 1), (1, 1), (1, 1), (2, 1), (1, 2)]),
+    st.sampled_from([(1, 4, 1), (3, 4, 1), (13, 2, 1), (3, 3, 3), (3, 6, 3), (4, 6, 2)]),
 )
-def test_any_convolution(size, window, stride, padding, dilation, depthwise):
-    x, w = normal(2, *size, 3), normal(*window, *((1, 3) if depthwise else (3, 4)))
+def test_any_convolution(size, window, stride, padding, dilation, channels):
+    inputs, outputs, groups = channels
+    x, w = normal(2, *size, inputs), normal(*window, inputs // groups, outputs)
     with jax.enable_x64():
-        assert_tuned_agrees(conv(stride, padding, dilation, 3 if depthwise else 1), x, w)
+        assert_tuned_agrees(conv(stride, padding, dilation, groups), x, w)
+
+
+@pytest.mark.parametrize(
+    ("images", "kernel", "stride"),
+    [((23, 28, 29, 1), (5, 5, 1, 20), 1), ((11, 32, 32, 16), (3, 3, 16, 32), 2)],
+)
+def test_a_batch_that_its_chunks_do_not_divide(images, kernel, stride):
+    with jax.enable_x64():
+        assert_tuned_agrees(conv((stride, stride)), normal(*images), normal(*kernel))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +88,7 @@ def test_winograd(images, side, padding, tile):
         if isinstance(padding, str)
         else padding
     )
-    assert convolution._best_tile(images, w.shape, convolution.Geometry((1, 1), explicit)) == tile
+    assert winograd.best_tile(images, w.shape, Geometry((1, 1), explicit)) == tile
     with jax.enable_x64():
         assert_tuned_agrees(conv(padding=padding), x, w)
     assert_tuned_agrees(conv(padding=padding), np.float32(x), np.float32(w), tolerance=3e-5)
@@ -97,6 +108,9 @@ def test_any_max_pool_with_ties(size, window, stride, padding):
         (nn.Conv(4, (3, 3), feature_group_count=2), (2, 5, 5, 4)),
         (nn.ConvTranspose(4, (3, 3), strides=(2, 2)), (2, 5, 5, 3)),
         (nn.jit(nn.Conv)(4, (1, 1), strides=2), (2, 5, 5, 3)),
+        (nn.remat(nn.Conv)(4, (3, 3)), (2, 5, 5, 3)),
+        (nn.ConvTranspose(4, (4,), strides=(2,)), (2, 5, 3)),
+        (nn.BatchNorm(use_running_average=False), (3, 5, 6, 3)),
         (nn.BatchNorm(use_running_average=False, momentum=0.8), (4, 5, 6, 3)),
         (nn.BatchNorm(use_running_average=False, use_bias=False), (4, 5, 6, 3)),
         (nn.BatchNorm(use_running_average=True), (4, 5, 6, 3)),
@@ -114,3 +128,4 @@ def test_flax_layers(layer, shape, dtype, tolerance):
         return y, lax.stop_gradient(stats)
 
     assert_tuned_agrees(apply, params, x, tolerance=tolerance)
+    assert "conv_general" not in str(jax.make_jaxpr(lambda: tuned(apply, params, x))())
