@@ -99,7 +99,7 @@ class Run:
         _keep_compilations()
         given = np.uint32(self.plan.settings.seed), self.plan.weights
         like = self.program.first.eval_shape(*given)
-        advance = self._compile(like)
+        advance, pace = self._compile(like)
         with self.store.claim():
             resumed = self.store.resume(like, self.console.say)
             stack, self.progress = resumed or (self.program.first(*given), self.progress)
@@ -108,10 +108,10 @@ class Run:
             if self._ended:  # only the other files were missing
                 self.store.folder.write_variables(self.evaluate(stack)[0])
                 self.logbook.draw(self.progress.rows)
-            self._loop(stack, advance)
+            self._loop(stack, advance, pace)
         return self.progress.rows
 
-    def _compile(self, like: Worker) -> Advance:
+    def _compile(self, like: Worker) -> tuple[Advance, Pace]:
         """Everything that can still be refused is refused here, before anything is written."""
         plan, program, supply = self.plan, self.program.advance, supply_for(self.plan)
         held = {"state": trees.nbytes(like) / plan.devices, "data": supply.nbytes}
@@ -119,19 +119,22 @@ class Run:
         check_fits(plan, **held, scratch=(trees.nbytes(like.params) + batches) / plan.devices)
         lowered = program.lower(like, next(supply.feeds(0, 1))[0], np.int32(0))
         self.console.introduce({"params": like.params, **like.stats})
+        scratch = 0
         if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             program = lowered.compile()
-            check_fits(plan, **held, scratch=program.memory_analysis().temp_size_in_bytes)
+            scratch = program.memory_analysis().temp_size_in_bytes
+            check_fits(plan, **held, scratch=scratch)
 
         def advance(stack: Worker, steps: int) -> Worker:
             for feed, served in supply.feeds(self.progress.step, steps):
                 stack = jax.block_until_ready(program(stack, feed, np.int32(served)))
             return stack
 
-        return advance
+        host_devices = [d for d in plan.sharding.mesh.local_devices if d.platform == "cpu"]
+        return advance, Pace(scratch * len(host_devices))
 
-    def _loop(self, stack: Worker, advance: Advance) -> None:
-        plan, progress, pace, signal = self.plan, self.progress, Pace(), None
+    def _loop(self, stack: Worker, advance: Advance, pace: Pace) -> None:
+        plan, progress, signal = self.plan, self.progress, None
         save_every = plan.settings.checkpoint_every
         meetings = Meetings(progress.step)
         with deferred_signals() as signals:

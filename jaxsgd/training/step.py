@@ -136,7 +136,8 @@ class Program:
 
         differentiate = jax.grad(loss, has_aux=True)
         gradient, rest = per_worker(differentiate, worker.params, worker.stats, batch, key, factor)
-        return trees.scale(gradient, 1 / factor), *rest
+        # Fused with a sum over workers, the gradient would get fresh memory on every step.
+        return trees.scale(lax.optimization_barrier(gradient), 1 / factor), *rest
 
     def update(self, worker: Worker, gradient: Tree, client_size: jax.Array | int = 1) -> Worker:
         """The optimizer's step and the scheme."""
