@@ -23,15 +23,14 @@ def convolve(images: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Ar
     # A CPU only emulates half precision, in which Winograd's transforms would lose digits.
     wide = jnp.promote_types(images.dtype, jnp.float32)
     x, w = images.astype(wide), kernel.astype(wide)
-    if w.shape[2] == 1 < x.shape[3] == w.shape[3]:  # each channel has its own filter
-        filters = w.reshape(-1, w.shape[3])
-        y = add_up([tap * filters[k] for k, tap in enumerate(taps(x, w.shape, geometry))])
-    elif (groups := x.shape[3] // w.shape[2]) > 1:
-        grouped = [jnp.moveaxis(a.reshape(*a.shape[:3], groups, -1), 3, 0) for a in (x, w)]
-        y = jnp.moveaxis(lax.map(lambda pair: convolve(*pair, geometry), grouped), 0, 3)
-        y = y.reshape(*y.shape[:3], -1)
-    elif w.shape[:2] == (1, 1) or geometry.dilation != (1, 1):
-        y = jnp.concatenate(taps(x, w.shape, geometry), axis=3) @ w.reshape(-1, w.shape[3])
+    if w.shape[2] == 1 < x.shape[3] == w.shape[3]:
+        y = _depthwise(x, w, geometry)
+    elif w.shape[2] < x.shape[3]:
+        y = _grouped(x, w, geometry)
+    elif w.shape[:2] == (1, 1):
+        y = taps(x, w.shape, geometry)[0] @ w[0, 0]
+    elif geometry.dilation != (1, 1):
+        y = _dilated(x, w, geometry)
     elif tile := winograd.best_tile(x.shape, w.shape, geometry):
         y = winograd.convolve(x, w, geometry.padding, tile)
     else:
