@@ -8,18 +8,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import measuring
+from delay import delaying_switch
 
 COORDINATOR = "10.77.0.1:8476"  # it exists only inside the namespaces
 
 
 @contextlib.contextmanager
-def cluster(hosts: int, rate: str | None = None) -> Iterator[Callable[..., list[str]]]:
+def cluster(
+    hosts: int, rate: str | None = None, latency: float = 0
+) -> Iterator[Callable[..., list[str]]]:
     """Yields a function that runs a command on each host, and returns what each printed.
 
     The command gains the arguments COORDINATOR, the number of hosts, and the host's own number.
-    `rate`, such as "100mbit", limits what each host can send.
+    `rate`, such as "100mbit", limits what each host can send, and `latency` is one way, in seconds.
     """
-    switch, *names = (f"jaxsgd{os.getpid()}-{name}" for name in ["switch", *range(hosts)])
+    switch, *names = (f"sgd{os.getpid()}-{name}" for name in ["switch", *range(hosts)])
 
     def run(*command: Any) -> list[str]:
         def on_host(host: int) -> str:
@@ -33,10 +36,16 @@ def cluster(hosts: int, rate: str | None = None) -> Iterator[Callable[..., list[
         for name in (switch, *names):
             _shell(f"ip netns add {name}")
             undo.callback(_shell, f"ip netns delete {name}")
-        _shell(f"ip -n {switch} link add name hub up type bridge")
+        if latency:
+            undo.enter_context(delaying_switch(names, latency))
+            for name in names:
+                _shell(f"ip link set dev {name} netns {name} name eth0")
+        else:
+            _shell(f"ip -n {switch} link add name hub up type bridge")
+            for host, name in enumerate(names):
+                _shell(f"ip -n {switch} link add port{host} type veth peer name eth0 netns {name}")
+                _shell(f"ip -n {switch} link set port{host} master hub up")
         for host, name in enumerate(names):
-            _shell(f"ip -n {switch} link add port{host} type veth peer name eth0 netns {name}")
-            _shell(f"ip -n {switch} link set port{host} master hub up")
             _shell(f"ip -n {name} address add 10.77.0.{host + 1}/24 dev eth0")
             for link in ("eth0", "lo"):
                 _shell(f"ip -n {name} link set {link} up")

@@ -1,7 +1,7 @@
 """Real bytes and slow links, with one worker on each host. Needs root and iproute2.
 
 python benchmarks/network.py traffic [SCHEME ...]
-python benchmarks/network.py slow --torch-python=PATH
+python benchmarks/network.py slow --torch-python=PATH [--rate=100mbit] [--latency=0ms]
 python benchmarks/network.py predict
 """
 
@@ -22,9 +22,11 @@ from schemes import SCHEMES
 
 import jaxsgd
 from jaxsgd.runs import training_seconds
+from jaxsgd.units import parse_time
 
 HERE = Path(__file__).parent
-HOSTS, TARGET = 4, 0.6
+HOSTS, TARGET = 4, 0.85
+NETWORKS = [("10mbit", "20ms"), ("40mbit", "2ms"), ("40mbit", "0ms")]
 # Each with PyTorch's match, and a number of steps that takes a few seconds at 100 Mbit/s.
 SLOW = {
     "allreduce()": ("allreduce", 24),
@@ -60,7 +62,7 @@ def traffic(schemes: list[str], dataset: Path) -> None:
             measuring.print_row([f"`{text}`", hosts, *figures])
 
 
-def slow(torch_python: str, repeats: int, dataset: Path) -> None:
+def slow(given: argparse.Namespace, dataset: Path) -> None:
     """Plain SGD on the mlp: PyTorch's local SGD does not average momentum."""
     common = {"dataset": str(dataset), "optimizer": "sgd", "learning_rate": 0.01}
     configs = [
@@ -68,12 +70,11 @@ def slow(torch_python: str, repeats: int, dataset: Path) -> None:
         for text, (_, steps) in SLOW.items()
     ]
     ours, theirs = [], []
-    with cluster(HOSTS, "100mbit") as run:
-        for _ in range(repeats):
-            ours.append(
-                [hosts[0]["rows"][-1]["samples_per_second"] for hosts in train(run, configs)]
-            )
-            peer = run(torch_python, HERE / "torch_ddp.py", json.dumps(list(SLOW.values())))
+    with cluster(HOSTS, given.rate, parse_time(given.latency)) as run:
+        for _ in range(given.repeats):
+            results = train(run, configs)
+            ours.append([hosts[0]["rows"][-1]["samples_per_second"] for hosts in results])
+            peer = run(given.torch_python, HERE / "torch_ddp.py", json.dumps(list(SLOW.values())))
             theirs.append(json.loads(peer[0].splitlines()[-1]))
     measuring.print_header("Scheme", "jaxsgd, samples a second", "PyTorch on Gloo", "Ratio")
     for column, text in enumerate(SLOW):
@@ -84,36 +85,28 @@ def slow(torch_python: str, repeats: int, dataset: Path) -> None:
 
 def predict(scratch: Path) -> None:
     """The report's prediction from runs in one process, against the same runs on real links."""
-    config = {"dataset": "digits", "workers": HOSTS, "steps": 16, "eval_every": 8}
-    schemes = ["allreduce()", "gossip(ring())", "local_sgd(every=8)", "allreduce(powersgd(2))"]
-    table = []
-    for rate in ("10mbit", "40mbit"):
+    config = {"dataset": "digits", "workers": HOSTS, "steps": 24, "eval_every": 8}
+    schemes = [*SLOW, "allreduce(top_k(0.01))", "gossip(one_peer())"]
+    columns = []
+    for rate, latency in NETWORKS:
+        question = {"bandwidth": rate, "latency": latency, "target": TARGET}
         with contextlib.redirect_stdout(io.StringIO()):
-            summary = jaxsgd.compare(
-                config, schemes, scratch / "study", bandwidth=rate, target=TARGET
-            )
-        with cluster(HOSTS, rate) as run:  # the first run also opens the connections
-            results = train(
-                run, [{**config, "steps": 1}, *({**config, "scheme": s} for s in schemes)]
-            )[1:]
-        for row, hosts in zip(summary, results, strict=True):
-            rows = hosts[0]["rows"]
-            reached = next(i for i, own in enumerate(rows) if own["test_accuracy"] >= TARGET)
-            real, predicted = training_seconds(rows, HOSTS * 32)[reached], row["predicted_seconds"]
-            table.append(
-                [
-                    f"`{row['label']}`",
-                    rate,
-                    f"{predicted:.2f}",
-                    f"{real:.2f}",
-                    f"{predicted / real - 1:+.0%}",
-                ]
-            )
-    measuring.print_header(
-        "Scheme", "Rate", f"Predicted seconds to {TARGET:.0%}", "Measured", "Error"
-    )
-    for cells in table:
-        measuring.print_row(cells)
+            summary = jaxsgd.compare(config, schemes, scratch / "study", **question)
+        configs = [{**config, "scheme": scheme} for scheme in schemes]
+        with cluster(HOSTS, rate, parse_time(latency)) as run:
+            results = train(run, [{**config, "steps": 1}, *configs])[1:]  # it opens the connections
+        columns.append(list(map(_against, summary, results)))
+    print(f"Predicted and measured seconds to {TARGET:.0%}\n")
+    measuring.print_header("Scheme", *map(", ".join, NETWORKS))
+    for scheme, *cells in zip(schemes, *columns, strict=True):
+        measuring.print_row([f"`{scheme}`", *cells])
+
+
+def _against(summary: dict[str, Any], hosts: tuple[dict, ...]) -> str:
+    rows, predicted = hosts[0]["rows"], summary["predicted_seconds"]
+    reached = next(i for i, row in enumerate(rows) if row["test_accuracy"] >= TARGET)
+    real = training_seconds(rows, HOSTS * 32)[reached]
+    return f"{predicted:.2f}, {real:.2f} ({predicted / real - 1:+.0%})"
 
 
 def main() -> None:
@@ -122,6 +115,8 @@ def main() -> None:
     parser.add_argument("schemes", nargs="*", default=SCHEMES)
     parser.add_argument("--torch-python", default=sys.executable, help="a Python with PyTorch")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rate", default="100mbit")
+    parser.add_argument("--latency", default="0ms")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         dataset = measuring.random_images(Path(scratch), count=2000)
@@ -130,7 +125,7 @@ def main() -> None:
         elif given.table == "predict":
             predict(Path(scratch))
         else:
-            slow(given.torch_python, given.repeats, dataset)
+            slow(given, dataset)
 
 
 if __name__ == "__main__":

@@ -53,9 +53,10 @@ class Question:
             raise UsageError(f"target={self.target:g} is no accuracy; write it like 0.9 or 90%")
 
     def seconds(self, run: Stored) -> float:
-        """Compute, plus bytes over the bandwidth, plus a latency for each message round.
+        """Compute, plus bytes over the bandwidth, plus a round trip for each message round.
 
-        Each host is taken to be as fast as one of the run's devices, and nothing overlaps.
+        Gloo sends a message once its receiver has asked for it, hence the round trip. Each host is
+        taken to be as fast as one of the run's devices, and nothing overlaps.
         """
         sign = runs.sign(runs.score_name(run.rows[0]))
         reached = np.flatnonzero(sign * run.column("score") >= sign * (self.target or 0))
@@ -65,4 +66,4 @@ class Question:
             run.column(n)[reached[0]] for n in ("seconds", "bytes_sent", "message_rounds")
         )
         workers_on_a_device = run.settings["workers"] / len(run.record["devices"])
-        return compute / workers_on_a_device + 8 * sent / self.bandwidth + rounds * self.latency
+        return compute / workers_on_a_device + 8 * sent / self.bandwidth + 2 * rounds * self.latency

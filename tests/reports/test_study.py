@@ -54,7 +54,7 @@ def test_the_prediction_adds_compute_bytes_and_rounds(done):
         reached = next(i for i, row in enumerate(rows) if row["test_accuracy"] >= 0.15)
         devices = len(json.loads(next(home.glob("gossip*/config.json")).read_text())["devices"])
         compute = sum(4 * 8 * devices / row["samples_per_second"] for row in rows[: reached + 1])
-        times.append(compute + rows[reached]["step"] * 2 * (32 * 1210 / 1e6 + 0.01))
+        times.append(compute + rows[reached]["step"] * 2 * (32 * 1210 / 1e6 + 2 * 0.01))
     assert summary[0]["predicted_seconds"] == pytest.approx(np.mean(times))
 
 
