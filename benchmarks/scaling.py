@@ -29,7 +29,7 @@ def main() -> None:
         dataset = measuring.random_images(Path(scratch))
         for scheme in ("gossip(ring())", "gossip(rotating_leader())", "allreduce()"):
             for workers in (10, 100, 1000):
-                steps = 10_000 // workers
+                steps = 24_000 // workers
                 config = {"dataset": str(dataset), "scheme": scheme, "workers": workers}
                 config |= {"steps": 2 * steps, "eval_every": steps, "learning_rate": 0.01}
                 with tempfile.TemporaryDirectory() as workdir:
