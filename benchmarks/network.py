@@ -21,7 +21,7 @@ from namespaces import cluster
 from schemes import SCHEMES
 
 import jaxsgd
-from jaxsgd.runs import training_seconds
+from jaxsgd.metrics import training_seconds
 from jaxsgd.units import parse_time
 
 HERE = Path(__file__).parent

@@ -51,7 +51,6 @@ from jaxsgd.workers import Workers
 if TYPE_CHECKING:
     from jaxsgd.config import default_config, read_config
     from jaxsgd.data.arrays import from_arrays
-    from jaxsgd.expressions import register
     from jaxsgd.hosts.connecting import connect
     from jaxsgd.loading import load
     from jaxsgd.models.alexnet import alexnet
@@ -60,6 +59,7 @@ if TYPE_CHECKING:
     from jaxsgd.models.resnet import resnet18, resnet20, resnet50
     from jaxsgd.models.transformer import transformer
     from jaxsgd.models.xception import xception
+    from jaxsgd.registry import register
     from jaxsgd.reports.report import report
     from jaxsgd.study import compare
     from jaxsgd.synflow import synflow_score
@@ -78,7 +78,7 @@ _LAZY = {
     "load": "loading",
     "mlp": "models.mlp",
     "read_config": "config",
-    "register": "expressions",
+    "register": "registry",
     "report": "reports.report",
     "resnet18": "models.resnet",
     "resnet20": "models.resnet",

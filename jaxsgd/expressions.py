@@ -10,13 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import optax
 
 import jaxsgd
 from jaxsgd.errors import UsageError, first_line, unknown
 from jaxsgd.fingerprints import fingerprint
-from jaxsgd.models.base import Classifier
-from jaxsgd.training.schedules import Schedule
+from jaxsgd.registry import built_in, names, registered
 
 MAX_LENGTH = 100_000
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
@@ -28,7 +26,6 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_registered: dict[str, Callable[..., Any]] = {}
 
 
 class Choice(NamedTuple):
@@ -41,58 +38,6 @@ class Choice(NamedTuple):
     def label(self) -> str:
         """The text without the hash of a user's code."""
         return self.text.partition("  # code ")[0]
-
-
-def register(thing: Any, name: Any = None) -> Any:
-    """Lets text call a class or function of your own. Works as a decorator too.
-
-    `register(thing)` uses its own name, and `register(thing, "name")` another.
-    """
-    if isinstance(thing, str):
-        return register(name, thing) if name else lambda later: register(later, thing)
-    name = name or getattr(thing, "__name__", "")
-    if not callable(thing) or not name.isidentifier():
-        raise UsageError(f"register needs a class or function, and a name; got {thing!r}")
-    if name in _built_in():
-        raise UsageError(f"{name!r} is a built-in name; register yours under another")
-    _registered[name] = thing
-    return thing
-
-
-@functools.cache
-def families() -> dict[str, dict[str, Any]]:
-    """The built-in names, by kind."""
-    kinds = {
-        "schemes": jaxsgd.Scheme,
-        "topologies": jaxsgd.Topology,
-        "compressors": jaxsgd.Compressor,
-        "models": Classifier,
-        "schedules": Schedule,
-        "partitions": jaxsgd.Partition,
-    }
-    ours = {n: x for n, x in inspect.getmembers(jaxsgd, inspect.isclass) if n.islower()}
-    optimizers = {
-        name: function
-        for name, function in inspect.getmembers(optax, inspect.isfunction)
-        if function.__module__ == optax.sgd.__module__
-        and next(iter(inspect.signature(function).parameters)) == "learning_rate"
-    }
-    return {
-        **{k: {n: x for n, x in ours.items() if issubclass(x, base)} for k, base in kinds.items()},
-        "optimizers": optimizers,
-    }
-
-
-def registered() -> dict[str, Any]:
-    return dict(_registered)
-
-
-def names() -> dict[str, Any]:
-    return _built_in() | _registered
-
-
-def _built_in() -> dict[str, Any]:
-    return {name: thing for family in families().values() for name, thing in family.items()}
 
 
 def choose(setting: Any) -> Choice:
@@ -161,7 +106,7 @@ class _Reader:
             value = function(*positional, **keywords)
         except TypeError as error:
             raise UsageError(first_line(error).replace(".__init__", "")) from None
-        if name in _registered or not dataclasses.is_dataclass(value):
+        if name in registered() or not dataclasses.is_dataclass(value):
             self._calls[id(value)] = value, self._format(function, positional, keywords)
         return value
 
@@ -202,7 +147,7 @@ class _Reader:
     def _format(self, function: Any, positional: Any, keywords: Mapping[str, Any]) -> str:
         """A call without the arguments that have their defaults, which later versions may add."""
         name = next((name for name, thing in names().items() if thing is function), None)
-        if name not in _built_in():
+        if name not in built_in():
             self._code.append(fingerprint(function))
         signature = inspect.signature(function)
         shown: list[str] = []

@@ -17,6 +17,7 @@ from jaxsgd.data.dataset import fingerprint as hash_arrays
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), np.generic)
 _LIBRARIES = ("jax", "jaxlib", "jaxsgd", "flax", "optax", "numpy", "scipy")
+_SPECIAL_METHODS = ("__call__", "__init__", "__post_init__")
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
 
@@ -123,9 +124,6 @@ class _Walk:
             return False
         file = getattr(sys.modules.get(package), "__file__", None) or ""
         return package in (self._owner, "__main__") or not file.startswith(_INSTALLED)
-
-
-_SPECIAL_METHODS = ("__call__", "__init__", "__post_init__")
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

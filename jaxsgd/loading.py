@@ -9,8 +9,10 @@ from ml_collections import ConfigDict
 from jaxsgd.config import default_config
 from jaxsgd.errors import UsageError
 from jaxsgd.expressions import choose
-from jaxsgd.runs import Row, RunFolder
-from jaxsgd.training.network import Network, TrainedModel
+from jaxsgd.metrics import Row
+from jaxsgd.runs import RunFolder
+from jaxsgd.training.network import Network
+from jaxsgd.training.trained import TrainedModel
 
 
 class Loaded(NamedTuple):

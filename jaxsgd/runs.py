@@ -18,10 +18,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 import jaxsgd
 from jaxsgd.config import KEYS
 from jaxsgd.errors import UsageError
+from jaxsgd.metrics import Row
 from jaxsgd.trees import Tree
 
 FORMAT_VERSION = 1
-Row = dict[str, Any]
 
 _OURS = (
     "metrics.jsonl",
@@ -63,6 +63,20 @@ def identity(record: Row) -> Row:
 
 def short_hash(record: Row) -> str:
     return hashlib.sha256(json.dumps(identity(record), sort_keys=True).encode()).hexdigest()[:8]
+
+
+def differences(stored: Row, wanted: Row) -> list[str]:
+    old, new = identity(stored), identity(wanted)
+
+    def shown(record: Row, name: str) -> Any:
+        if name == "dataset":
+            return f"{record['settings']['dataset']} with content {record['data']['fingerprint']}"
+        if name == "steps" and record["settings"]["steps"] is None:
+            return f"{record['steps']} (epochs={record['settings']['epochs']:g})"
+        return record["settings"].get(name, KEYS[name].default)
+
+    changed = [name for name in sorted(old.keys() | new.keys()) if old.get(name) != new.get(name)]
+    return [f"{name} was {shown(stored, name)}, now {shown(wanted, name)}" for name in changed]
 
 
 class RunFolder:
@@ -170,31 +184,6 @@ def read_variables(file: Path) -> Tree:
         return unflatten_dict(dict(arrays), sep="/")
 
 
-def score_name(row: Row) -> str:
-    """The figure that a run is judged by: its accuracy if it has one, and otherwise its loss."""
-    names = (f"{held}_{name}" for name in ("accuracy", "loss") for held in ("test", "validation"))
-    return next(name for name in names if name in row)
-
-
-def sign(score: str) -> int:
-    """1 if more of this score is better, and -1 if less is."""
-    return 1 if score.endswith("accuracy") else -1
-
-
-def format_score(value: float | None, score: str) -> str:
-    return "" if value is None else format(value, ".2%" if sign(score) > 0 else ".4f")
-
-
-def has_ended(rows: list[Row], steps: int) -> bool:
-    return bool(rows and (rows[-1]["step"] == steps or rows[-1].get("stopped")))
-
-
-def training_seconds(rows: list[Row], samples_per_step: int) -> np.ndarray:
-    """Up to each row, without compilation, evaluation and saving."""
-    steps = np.diff([row["step"] for row in rows], prepend=0)
-    return np.cumsum(steps * samples_per_step / [row["samples_per_second"] for row in rows])
-
-
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
@@ -211,17 +200,3 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def _line(row: Row) -> bytes:
     return json.dumps(row, allow_nan=False).encode() + b"\n"
-
-
-def differences(stored: Row, wanted: Row) -> list[str]:
-    old, new = identity(stored), identity(wanted)
-
-    def shown(record: Row, name: str) -> Any:
-        if name == "dataset":
-            return f"{record['settings']['dataset']} with content {record['data']['fingerprint']}"
-        if name == "steps" and record["settings"]["steps"] is None:
-            return f"{record['steps']} (epochs={record['settings']['epochs']:g})"
-        return record["settings"].get(name, KEYS[name].default)
-
-    changed = [name for name in sorted(old.keys() | new.keys()) if old.get(name) != new.get(name)]
-    return [f"{name} was {shown(stored, name)}, now {shown(wanted, name)}" for name in changed]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxsgd import runs
+from jaxsgd import metrics, runs
 from jaxsgd.config import KEYS, Settings, assigned, read_config, shipped_configs
 from jaxsgd.data.sources import read_dataset
 from jaxsgd.errors import Diverged, UsageError, check_whole, unknown
@@ -144,7 +144,7 @@ class _Study:
             run, stored = self._run(f"{label}, {text}", changes | trial | held_out)
             tried[text] = run.store.folder.path.name
             if stored.status == "finished":
-                direction = runs.sign(runs.score_name(stored.rows[-1]))
+                direction = metrics.sign(metrics.score_name(stored.rows[-1]))
                 scores[text] = direction * stored.column("score")[-1]
         chosen = max(scores, key=scores.__getitem__, default="")
         changes = changes | trials[chosen] | {"validation": 0.0} if chosen else changes
@@ -166,8 +166,8 @@ class _Study:
         if not (outcome := run.store.folder.divergence()):  # it would only diverge again
             try:
                 last = run.finish().metrics[-1]
-                score = runs.score_name(last)
-                outcome = f"{score.replace('_', ' ')} {runs.format_score(last[score], score)}"
+                score = metrics.score_name(last)
+                outcome = f"{score.replace('_', ' ')} {metrics.format_score(last[score], score)}"
             except Diverged as error:
                 outcome = str(error)
         print(f"{title}: {outcome.partition(':')[0]}", flush=True)

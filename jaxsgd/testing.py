@@ -15,8 +15,9 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxsgd.devices import split_cpu
 from jaxsgd.distribute import distribute
-from jaxsgd.placement import replicate, split_cpu, spread
+from jaxsgd.placement import replicate, spread
 from jaxsgd.schemes.base import Scheme
 from jaxsgd.traffic import bytes_sent, payload_bytes
 from jaxsgd.trees import Tree
@@ -83,9 +84,8 @@ def check_scheme(
         )
         return
     agrees(jax.pmap(step_function(tx), "workers"), "under pmap")
-    compiled = (
-        under_shard_map(step_function(tx), workers).lower(*first, problem.a, problem.b).compile()
-    )
+    sharded = under_shard_map(step_function(tx), workers)
+    compiled = sharded.lower(*first, problem.a, problem.b).compile()
     with executions() as counts:
         agrees(compiled, "under shard_map")
     others = (workers - 1) / workers

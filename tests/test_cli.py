@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxsgd import expressions
+from jaxsgd import registry
 from jaxsgd.cli import main
 from jaxsgd.config import KEYS, Settings, read_config, shipped_configs
 from jaxsgd.training.plan import make_plan
@@ -26,7 +26,7 @@ def test_main_py_trains_and_says_what_it_did(tmp_path):
 def test_help_lists_keys_configs_and_names(capsys):
     assert main(["--help"]) == 0
     text = capsys.readouterr().out
-    assert [n for n in [*KEYS, *shipped_configs(), *expressions.names()] if n not in text] == []
+    assert [n for n in [*KEYS, *shipped_configs(), *registry.names()] if n not in text] == []
 
 
 @pytest.mark.parametrize("name", shipped_configs())

@@ -13,7 +13,7 @@ import nbclient
 import nbformat
 import pytest
 
-from jaxsgd import expressions
+from jaxsgd import registry
 from jaxsgd.cli import main
 from jaxsgd.config import KEYS
 from tests.support.processes import ROOT
@@ -29,7 +29,7 @@ def blocks(page):
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
-    monkeypatch.setattr(expressions, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
     namespace = {"__name__": "__main__"}
     for language, code in blocks(page):
         assert language in ("python", "sh", "diff", "text")
@@ -50,7 +50,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
 def test_every_key_and_name_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     names = [
-        n for kind, family in expressions.families().items() if kind != "optimizers" for n in family
+        n for kind, family in registry.families().items() if kind != "optimizers" for n in family
     ]
     assert [name for name in [*KEYS, *names] if f"`{name}" not in text] == []
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsgd
-from jaxsgd import expressions
+from jaxsgd import registry
 from jaxsgd.expressions import choose, choose_factory
 from tests.support.table import SCHEMES, build
 
@@ -63,7 +63,7 @@ def test_any_gossip_survives_the_round_trip(offsets, every, momentum):
 
 
 def test_a_registered_name(monkeypatch):
-    monkeypatch.setattr(expressions, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
 
     @jaxsgd.register
     @dataclasses.dataclass(frozen=True)

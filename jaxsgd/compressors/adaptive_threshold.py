@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxsgd import trees
 from jaxsgd.compressors.base import Compressor
-from jaxsgd.compressors.bits import largest, pack, slots, unpack
+from jaxsgd.compressors.bits import pack, unpack
+from jaxsgd.compressors.ranking import largest, slots
 from jaxsgd.compressors.sparse import scatter
 from jaxsgd.errors import UsageError, check_number, check_whole
 from jaxsgd.trees import Tree

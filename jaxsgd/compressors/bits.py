@@ -1,7 +1,6 @@
-"""Small codes packed into words, and an exact top-k without a sort."""
+"""Small codes packed into words."""
 
 import functools
-import math
 import operator
 from collections.abc import Iterable
 
@@ -17,7 +16,7 @@ def pack(codes: jax.Array, bits: int, word: type = np.uint32) -> jax.Array:
     A word holds codes that lie far apart, which lets a CPU pack many words at once.
     """
     codes, each = lax.optimization_barrier(codes.astype(np.uint8)), np.iinfo(word).bits // bits
-    return _join(_padded(codes, each).reshape(each, -1), bits, word)
+    return join(padded(codes, each).reshape(each, -1), bits, word)
 
 
 def unpack(words: jax.Array, bits: int, count: int) -> jax.Array:
@@ -27,54 +26,10 @@ def unpack(words: jax.Array, bits: int, count: int) -> jax.Array:
     return lax.optimization_barrier(codes).ravel()[:count]
 
 
-def slots(fraction: float, size: int) -> int:
-    """ceil(fraction * size), where 0.07 * 100 is 7 although floats make it a little more."""
-    return max(1, math.ceil(round(fraction * size, 6)))
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def largest(vector: jax.Array, count: int) -> jax.Array:
-    """The positions of the `count` largest magnitudes. Of equal ones, the first are taken."""
-    # Floats that are not negative sort as their bits do.
-    keys = jnp.abs(vector).view(f"int{8 * vector.dtype.itemsize}")
-    rows = lax.optimization_barrier(lax.optimization_barrier(_padded(keys, 32)).reshape(-1, 32).T)
-    cut = _cut(rows, count)
-    # Bit j of word i stands for entry 32 i + j. Those above the cut come first, then those on it.
-    above, level = [row > cut for row in rows], [row == cut for row in rows]
-    words = jnp.concatenate([_join(above, 1, np.uint32), _join(level, 1, np.uint32)])
-    return _set_bits(words, count) % rows.size
-
-
-def _padded(vector: jax.Array, multiple: int) -> jax.Array:
+def padded(vector: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(vector, (0, -len(vector) % multiple))
 
 
-def _join(rows: Iterable[jax.Array], bits: int, word: type) -> jax.Array:
+def join(rows: Iterable[jax.Array], bits: int, word: type) -> jax.Array:
     shifted = [row.astype(word) << (bits * k) for k, row in enumerate(rows)]
     return functools.reduce(operator.or_, shifted)
-
-
-def _cut(rows: jax.Array, count: int) -> jax.Array:
-    """The `count`-th largest key, found one bit at a time."""
-    top = 8 * rows.dtype.itemsize - 2
-
-    def refine(done: jax.Array, cut: jax.Array) -> jax.Array:
-        trial = cut | (1 << (top - done)).astype(cut.dtype)
-        # Adding rows first is several times faster on a CPU than one long reduction.
-        columns = functools.reduce(operator.add, [(row >= trial).astype(np.int32) for row in rows])
-        return jnp.where(lax.optimization_barrier(columns).sum() >= count, trial, cut)
-
-    return lax.fori_loop(0, top + 1, refine, jnp.zeros_like(rows[0, 0]))
-
-
-def _set_bits(words: jax.Array, count: int) -> jax.Array:
-    """The positions of the first `count` bits that are set."""
-    ones = lax.population_count(words).astype(np.int32)
-    ends, ranks = jnp.cumsum(ones, dtype=np.int32), jnp.arange(count, dtype=np.int32)
-    index = jnp.cumsum(jnp.zeros_like(ranks).at[ends].add(1, mode="drop"), dtype=np.int32)
-    word, rank = lax.optimization_barrier((words[index], ranks - (ends - ones)[index]))
-    position = jnp.zeros_like(word)
-    for half in (16, 8, 4, 2, 1):
-        below = lax.population_count(word & ((1 << (position + half)) - 1)).astype(np.int32)
-        position = lax.optimization_barrier(jnp.where(below <= rank, position + half, position))
-    return 32 * index + position.astype(np.int32)

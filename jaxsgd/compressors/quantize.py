@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxsgd import trees
 from jaxsgd.compressors.base import Compressor
-from jaxsgd.compressors.bits import pack, unpack
+from jaxsgd.compressors.bits import pack, padded, unpack
 from jaxsgd.errors import check_choice
 from jaxsgd.shuffling import uniform
 from jaxsgd.trees import Tree
@@ -37,7 +37,7 @@ class quantize(Compressor):
 
     def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
         vector, top = lax.optimization_barrier(trees.flatten(values)), self._top_level
-        runs = jnp.pad(vector, (0, -vector.size % _RUN)).reshape(-1, _RUN)
+        runs = padded(vector, _RUN).reshape(-1, _RUN)
         step = abs(runs).max(1, keepdims=True) / top
         exact = runs / jnp.where(step > 0, step, 1)
         floor = jnp.floor(exact)
@@ -51,10 +51,8 @@ class quantize(Compressor):
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
         (step, packed), size = message, trees.size(like)
-        codes = jnp.pad(unpack(packed, self.bits, size), (0, -size % _RUN))
-        levels = (
-            lax.optimization_barrier(codes).reshape(-1, _RUN).astype(step.dtype) - self._top_level
-        )
+        codes = lax.optimization_barrier(padded(unpack(packed, self.bits, size), _RUN))
+        levels = codes.reshape(-1, _RUN).astype(step.dtype) - self._top_level
         return trees.unflatten((step * levels).ravel()[:size], like)
 
     def contracting(self) -> Compressor:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxsgd import trees
 from jaxsgd.compressors.base import Compressor, Exchange
-from jaxsgd.compressors.bits import slots
+from jaxsgd.compressors.ranking import slots
 from jaxsgd.compressors.sparse import scatter
 from jaxsgd.errors import check_number
 from jaxsgd.shuffling import shuffled

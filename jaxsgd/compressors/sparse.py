@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxsgd import trees
 from jaxsgd.compressors.base import Compressor
-from jaxsgd.compressors.bits import largest, slots
+from jaxsgd.compressors.ranking import largest, slots
 from jaxsgd.errors import check_number
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers

@@ -94,7 +94,8 @@ def _split(folder: Path, names: Sequence[str]) -> dict[str, str]:
             return files
     raise UsageError(
         f"found no images in {folder / names[0]}/<class>/; an image folder holds "
-        "train/<class>/<image> and test/<class>/<image> (or val in place of test)"
+        "train/<class>/<image> and test/<class>/<image> (or val in place of test). "
+        "For a named data set's own files, give its name as dataset and the folder as data_dir"
     )
 
 

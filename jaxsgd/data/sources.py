@@ -8,7 +8,8 @@ from jaxsgd.data.cache import cached
 from jaxsgd.data.dataset import Dataset, labelled
 from jaxsgd.data.images import has_images, read_folder
 from jaxsgd.data.npz import read_npz
-from jaxsgd.data.official import SOURCES, read_official
+from jaxsgd.data.official import read_official
+from jaxsgd.data.published import SOURCES
 from jaxsgd.data.text import read_text, text_files
 from jaxsgd.data.tfds import read_tfds
 from jaxsgd.errors import UsageError, unknown

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsgd import runs
+from jaxsgd import metrics, runs
 from jaxsgd.errors import UsageError
-from jaxsgd.runs import Row, RunFolder
+from jaxsgd.metrics import Row
+from jaxsgd.runs import RunFolder
 
 STUDY_FILE = "study.json"
 
@@ -29,7 +30,7 @@ class Stored:
         folder = RunFolder(path)
         record, rows = folder.record(), folder.rows()
         status = "diverged" if folder.divergence() else "unfinished"
-        ended = runs.has_ended(rows, record["steps"])
+        ended = metrics.has_ended(rows, record["steps"])
         return cls(record, rows, "finished" if ended else status, folder.topologies())
 
     @property
@@ -40,8 +41,8 @@ class Stored:
         """A figure of each row, or the "score" that runs are judged by, or training "seconds"."""
         if name == "seconds":
             samples = self.settings["workers"] * self.settings["batch_size"]
-            return runs.training_seconds(self.rows, samples)
-        name = runs.score_name(self.rows[0]) if name == "score" else name
+            return metrics.training_seconds(self.rows, samples)
+        name = metrics.score_name(self.rows[0]) if name == "score" else name
         return np.array([row.get(name) for row in self.rows], float)
 
 
@@ -86,7 +87,7 @@ class Entry:
 
 
 def score_name(entries: Sequence[Entry]) -> str:
-    names = {runs.score_name(run.rows[0]) for entry in entries for run in entry.runs if run.rows}
+    names = {metrics.score_name(run.rows[0]) for entry in entries for run in entry.runs if run.rows}
     if len(names) > 1:
         raise UsageError(f"these runs measure {' and '.join(sorted(names))}; report them apart")
     return names.pop() if names else "test_accuracy"

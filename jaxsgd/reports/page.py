@@ -4,8 +4,8 @@ import base64
 from collections.abc import Sequence
 from html import escape
 
+from jaxsgd.metrics import format_score, score_name
 from jaxsgd.reports.entries import Entry
-from jaxsgd.runs import format_score, score_name
 
 SIGNATURE = '<meta name="generator" content="jaxsgd">'
 _STYLE = """

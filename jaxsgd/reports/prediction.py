@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxsgd import runs
+from jaxsgd import metrics
 from jaxsgd.errors import UsageError
 from jaxsgd.reports.entries import Entry, Stored, score_name
 from jaxsgd.units import parse_rate, parse_time
@@ -27,11 +27,9 @@ class Question:
             if latency is not None or target is not None:
                 raise UsageError("latency and target need a bandwidth, such as --bandwidth=100Mbit")
             return None
+        text = str(target).strip()
         try:
-            text = str(target).strip()
-            level = (
-                None if target is None else float(text.rstrip("%")) / (100 if "%" in text else 1)
-            )
+            level = None if target is None else float(text.rstrip("%")) / 100 ** ("%" in text)
         except ValueError:
             level = np.nan
         if level is not None and not 0 < level < np.inf:
@@ -40,7 +38,7 @@ class Question:
 
     def for_entries(self, entries: Sequence[Entry]) -> "Question":
         """Without a target, it is the best score that every finished run reaches."""
-        sign = runs.sign(score_name(entries))
+        sign = metrics.sign(score_name(entries))
         if self.target is None:
             best = [max(sign * run.column("score")) for entry in entries for run in entry.finished]
             return dataclasses.replace(self, target=sign * min(best, default=0))
@@ -58,7 +56,7 @@ class Question:
         Gloo sends a message once its receiver has asked for it, hence the round trip. Each host is
         taken to be as fast as one of the run's devices, and nothing overlaps.
         """
-        sign = runs.sign(runs.score_name(run.rows[0]))
+        sign = metrics.sign(metrics.score_name(run.rows[0]))
         reached = np.flatnonzero(sign * run.column("score") >= sign * (self.target or 0))
         if not reached.size:
             return np.inf

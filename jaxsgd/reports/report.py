@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxsgd.errors import UsageError
+from jaxsgd.metrics import format_score
 from jaxsgd.reports import summary as summaries
 from jaxsgd.reports.entries import read_entries, score_name
 from jaxsgd.reports.page import SIGNATURE, page
 from jaxsgd.reports.prediction import Question
-from jaxsgd.runs import format_score, replacing
+from jaxsgd.runs import replacing
 from jaxsgd.units import format_rate
 
 Folder = str | os.PathLike[str]

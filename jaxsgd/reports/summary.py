@@ -5,10 +5,10 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from jaxsgd import runs
+from jaxsgd import metrics
+from jaxsgd.metrics import format_score
 from jaxsgd.reports.entries import Entry, score_name
 from jaxsgd.reports.prediction import Question
-from jaxsgd.runs import format_score
 from jaxsgd.units import format_bytes, format_duration
 
 Summary = list[dict[str, Any]]
@@ -40,7 +40,10 @@ def _beats(one: dict[str, Any], other: dict[str, Any], score: str) -> bool:
     """Whether `one` is no worse in score and in bytes, and better in either."""
     if one[score] is None:
         return False
-    gains = runs.sign(score) * (one[score] - other[score]), other["bytes_sent"] - one["bytes_sent"]
+    gains = (
+        metrics.sign(score) * (one[score] - other[score]),
+        other["bytes_sent"] - one["bytes_sent"],
+    )
     return min(gains) >= 0 and max(gains) > 0
 
 

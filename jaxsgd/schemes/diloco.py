@@ -82,9 +82,8 @@ class diloco(Scheme):
         def apply(held: tuple[Tree, Fragment]) -> tuple[Tree, Fragment]:
             leaves, (shared, memory, gradient) = held
             shared = shared.stepped(gradient, self.outer)
-            leaves = (
-                trees.add(trees.scale(shared.model, 1 - mix), leaves, mix) if mix else shared.model
-            )
+            pulled = trees.add(trees.scale(shared.model, 1 - mix), leaves, mix)
+            leaves = pulled if mix else shared.model
             return leaves, Fragment(shared, memory, gradient if self.delay else None)
 
         params, fragments = me.params, []

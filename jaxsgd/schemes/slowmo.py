@@ -47,10 +47,8 @@ class slowmo(Composite):
         check_choice("nesterov", self.nesterov, True, False)
 
     def parts(self) -> tuple[Scheme, ...]:
-        outer, base = (
-            diloco(self.every, optax.sgd(self.lr, self.beta, self.nesterov)),
-            self.base_scheme,
-        )
+        outer = diloco(self.every, optax.sgd(self.lr, self.beta, self.nesterov))
+        base = self.base_scheme
         if isinstance(base, push_sum):
             base = _SettlingPushSum(base.topology, self.every)
         return (base, outer) if base else (outer,)

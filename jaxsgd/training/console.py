@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from jaxsgd import trees
 from jaxsgd.hosts import messages
-from jaxsgd.runs import Row, format_score, score_name, training_seconds
+from jaxsgd.metrics import Row, format_score, score_name, training_seconds
 from jaxsgd.training.plan import Plan
 from jaxsgd.trees import Tree
 from jaxsgd.units import format_bytes, format_count, format_duration
@@ -60,7 +60,8 @@ class Console:
 
     def start(self, step: int) -> None:
         self._started, self._first_step = time.monotonic(), step
-        if messages.index() == 0 and (sys.stdout.isatty() or "ipykernel" in sys.modules):
+        watched = sys.stdout and (sys.stdout.isatty() or "ipykernel" in sys.modules)
+        if messages.index() == 0 and watched:
             layout = "{percentage:3.0f}% {bar} step {n:,}/{total:,}, {remaining} left"
             self._bar = tqdm(
                 initial=step,

@@ -46,8 +46,6 @@ def fitting(given: Arrays, variables: Tree, classes: int) -> Arrays:
 
 
 def overlay(variables: Tree, given: Arrays) -> Tree:
-    return (
-        unflatten_dict({**flatten_dict(variables, sep="/"), **given}, sep="/")
-        if given
-        else variables
-    )
+    if not given:  # flattening would drop empty collections
+        return variables
+    return unflatten_dict({**flatten_dict(variables, sep="/"), **given}, sep="/")

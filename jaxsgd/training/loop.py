@@ -16,19 +16,19 @@ from jaxsgd.data.cache import cache_folder
 from jaxsgd.errors import Diverged, RunError, first_line
 from jaxsgd.hosts import messages
 from jaxsgd.hosts.meetings import Meetings
-from jaxsgd.runs import Row, has_ended
+from jaxsgd.metrics import Row, has_ended
 from jaxsgd.training.checkpoints import local_values
 from jaxsgd.training.console import Console
 from jaxsgd.training.evaluation import Evaluator
 from jaxsgd.training.feed import supply_for
 from jaxsgd.training.logbook import Logbook
 from jaxsgd.training.memory import check_fits
-from jaxsgd.training.network import TrainedModel
 from jaxsgd.training.pace import Pace
 from jaxsgd.training.plan import Plan, make_plan
 from jaxsgd.training.signals import deferred_signals, stop_for
 from jaxsgd.training.step import Program, Worker
 from jaxsgd.training.store import Progress, Store, Workdir
+from jaxsgd.training.trained import TrainedModel
 
 _SAVE_SECONDS = 60
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxsgd import runs
+from jaxsgd import metrics, runs
 from jaxsgd.config import Settings
 from jaxsgd.data.dataset import Dataset, fingerprint
 from jaxsgd.data.partitions import Partition, contiguous, iid
@@ -81,7 +81,7 @@ class Plan:
         """What the examples for evaluation are called."""
         return "validation" if self.settings.validation else "test"
 
-    def record(self) -> runs.Row:
+    def record(self) -> metrics.Row:
         devices = [device.device_kind for device in self.sharding.mesh.devices]
         return runs.describe(self.written, self.steps, self.dataset.facts(), devices)
 
@@ -112,9 +112,8 @@ def make_plan(settings: Settings, read: Callable[..., Dataset] = read_dataset) -
         if function := getattr(settings, key):
             # A callback often collects rows in a list, and that is no change to it.
             code = code_of(function, containers=key != "callback")
-            written[key] = (
-                f"{getattr(function, '__name__', type(function).__name__)}  # code {code}"
-            )
+            name = getattr(function, "__name__", type(function).__name__)
+            written[key] = f"{name}  # code {code}"
 
     dataset = _dataset(settings, written, read)
     with blame("partition"):

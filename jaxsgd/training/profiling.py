@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxsgd import trees
 from jaxsgd.schemes.local import local
 from jaxsgd.training.feed import Feed, supply_for
 from jaxsgd.training.plan import Plan
@@ -39,7 +40,7 @@ def profile(plan: Plan, folder: Path) -> dict[str, float]:
 
     def seconds_to_repeat(part: Callable[[Worker, Feed, jax.Array], Tree]) -> tuple[float, Tree]:
         def repeat(worker: Worker, feed: Feed, steps: jax.Array) -> Tree:
-            zeros = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(part, worker, feed, steps))
+            zeros = trees.zeros_like(jax.eval_shape(part, worker, feed, steps))
             return lax.fori_loop(1, steps + 1, lambda step, _: part(worker, feed, step), zeros)
 
         compiled, stack = program.compile(repeat, (0, "device", None)), program.start()

@@ -129,9 +129,8 @@ class Program:
         def loss(params: Tree, stats: Tree, batch: Split, key: jax.Array, factor: jax.Array) -> Any:
             params, inputs = cast_floats((params, network.prepare(batch.inputs)), precision)
             outputs, stats = network.apply(params, stats, inputs, key, train=True)
-            value = scores(self.plan.loss, cast_floats(outputs, "float32"), batch.targets)[
-                "loss"
-            ].mean()
+            outputs = cast_floats(outputs, "float32")
+            value = scores(self.plan.loss, outputs, batch.targets)["loss"].mean()
             return factor * value, (value, stats)
 
         differentiate = jax.grad(loss, has_aux=True)

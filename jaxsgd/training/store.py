@@ -8,10 +8,11 @@ from pathlib import Path
 
 import filelock
 
-from jaxsgd import runs
+from jaxsgd import metrics, runs
 from jaxsgd.errors import RunError, UsageError
 from jaxsgd.hosts import messages
-from jaxsgd.runs import Row, RunFolder
+from jaxsgd.metrics import Row
+from jaxsgd.runs import RunFolder
 from jaxsgd.training.checkpoints import Checkpoints, Damaged
 from jaxsgd.training.plan import Plan
 from jaxsgd.training.step import Worker
@@ -61,11 +62,10 @@ class Store:
     def finished_rows(self) -> list[Row] | None:
         """The rows of a run that has ended. Its checkpoints may have been deleted since."""
         rows = messages.share(self.folder.rows() if messages.index() == 0 else None)[0]
-        if not runs.has_ended(rows, self._steps):
+        if not metrics.has_ended(rows, self._steps):
             return None
-        saved = (
-            not self._checkpoints.folder.exists() or rows[-1]["step"] in self._checkpoints.steps()
-        )
+        deleted = not self._checkpoints.folder.exists()
+        saved = deleted or rows[-1]["step"] in self._checkpoints.steps()
         return rows if all(messages.share(saved and self.folder.has_model())) else None
 
     @contextlib.contextmanager

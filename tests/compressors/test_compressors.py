@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import jaxsgd
 from jaxsgd import adaptive_threshold, allreduce, cast, powersgd, threshold, top_k
-from jaxsgd.compressors import bits
+from jaxsgd.compressors import ranking
 from jaxsgd.testing import Problem, collectives
 from tests.support.running import WAYS, assert_close, fed, final, history, stack
 from tests.support.table import COMPRESSORS, build
@@ -115,7 +115,7 @@ def test_top_k_ranks_magnitudes_below_one():
 def test_largest_is_a_stable_sort(values, count):
     vector = np.float32(values)
     expected = np.argsort(-abs(vector), kind="stable")[:count]
-    assert sorted(bits.largest(vector, count).tolist()) == sorted(expected)
+    assert sorted(ranking.largest(vector, count).tolist()) == sorted(expected)
 
 
 @pytest.mark.parametrize(("way", "workers"), [("vmap", 16), ("two devices", 16), ("pmap", 8)])

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from jaxsgd import UsageError
-from jaxsgd.data import official
+from jaxsgd.data import published
 from jaxsgd.data.sources import read_dataset
 from tests.support.files import everything, mnist_files, pictures, save_folder, tar
 
@@ -37,11 +37,11 @@ def server(monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
         site.served, site.lengths, site.requests = dict(FILES), {}, []
         source = dataclasses.replace(
-            official.SOURCES["mnist"],
+            published.SOURCES["mnist"],
             url=f"http://127.0.0.1:{site.server_port}/",
             downloads={name: hashlib.sha256(data).hexdigest() for name, data in FILES.items()},
         )
-        monkeypatch.setitem(official.SOURCES, "mnist", source)
+        monkeypatch.setitem(published.SOURCES, "mnist", source)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=site.serve_forever, args=[0.01]).start()
         yield site
@@ -107,7 +107,7 @@ def test_mnist_is_not_taken_for_fashion_mnist(server, tmp_path):
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize(("name", "inner"), [("cifar10", "batches-bin"), ("cifar100", "binary")])
 def test_cifar_packed_or_unpacked(tmp_path, name, inner, packed):
-    source, home = official.SOURCES[name], tmp_path / "data"
+    source, home = published.SOURCES[name], tmp_path / "data"
     images, members = pictures(2 * len(source.parts), (32, 32, 3)), {}
     for part, pair in zip(source.parts, np.split(images, len(source.parts)), strict=True):
         coarse = b"\x13" if name == "cifar100" else b""

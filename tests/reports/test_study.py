@@ -9,8 +9,9 @@ import pytest
 
 import jaxsgd
 from jaxsgd import study
-from jaxsgd.cli import _sweep, main
+from jaxsgd.cli import main
 from jaxsgd.data.sources import read_dataset
+from jaxsgd.options import parse_sweep
 from tests.support.training import TINY, files, train
 
 SCRIPT, FORMULA = "<script>alert(1)</script> $\\frac$", "=SUM(A1:A9)"
@@ -131,7 +132,7 @@ def test_a_report_groups_loose_runs_by_all_but_their_seed(done, tmp_path):
 
 
 def test_commas_inside_brackets_do_not_split():
-    assert _sweep("model=mlp((3, 4)),cnn") == ("model", ["mlp((3, 4))", "cnn"])
+    assert parse_sweep("model=mlp((3, 4)),cnn") == ("model", ["mlp((3, 4))", "cnn"])
 
 
 @pytest.mark.parametrize(

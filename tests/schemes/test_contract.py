@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxsgd
-from jaxsgd import expressions
+from jaxsgd import registry
 from jaxsgd.testing import Problem, check_scheme
 from tests.support import reference
 from tests.support.running import WAYS, assert_close, flat, history, stack, step_function
@@ -16,7 +16,7 @@ every_scheme = pytest.mark.parametrize("text", SCHEMES)
 
 
 def test_the_table_has_every_scheme_topology_and_compressor():
-    families = expressions.families()
+    families = registry.families()
     names = [name for kind in ("schemes", "topologies", "compressors") for name in families[kind]]
     assert [name for name in names if f"{name}(" not in " ".join(SCHEMES)] == []
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import struct
@@ -15,7 +16,7 @@ import jaxsgd
 from jaxsgd.config import read_config
 from jaxsgd.data.sources import read_dataset
 from tests.support.running import assert_close, flat
-from tests.support.training import Crash, Noisy, crash_at, files, train, untimed
+from tests.support.training import TINY, Crash, Noisy, crash_at, files, train, untimed
 
 
 def test_digits_ring_learns_and_gives_the_same_losses_on_1_2_and_8_devices(tmp_path):
@@ -129,3 +130,8 @@ def test_the_default_workdir_follows_the_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     losses = [train(None, seed=seed).metrics[-1]["test_loss"] for seed in (0, 1, 0)]
     assert len(set(losses)) == len(list(tmp_path.glob("runs/*"))) == 2
+
+
+def test_a_run_needs_no_standard_output(tmp_path):
+    with contextlib.redirect_stdout(None):
+        assert train(tmp_path).metrics[-1]["step"] == TINY["steps"]
