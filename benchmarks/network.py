@@ -1,7 +1,7 @@
 """Real bytes and slow links, with one worker on each host. Needs root and iproute2.
 
 python benchmarks/network.py traffic [SCHEME ...]
-python benchmarks/network.py slow --torch-python=PATH [--rate=100mbit] [--latency=0ms]
+python benchmarks/network.py slow --torch-python=PATH
 python benchmarks/network.py predict
 """
 
@@ -62,7 +62,7 @@ def traffic(schemes: list[str], dataset: Path) -> None:
             measuring.print_row([f"`{text}`", hosts, *figures])
 
 
-def slow(given: argparse.Namespace, dataset: Path) -> None:
+def slow(torch_python: str, repeats: int, dataset: Path) -> None:
     """Plain SGD on the mlp: PyTorch's local SGD does not average momentum."""
     common = {"dataset": str(dataset), "optimizer": "sgd", "learning_rate": 0.01}
     configs = [
@@ -70,11 +70,11 @@ def slow(given: argparse.Namespace, dataset: Path) -> None:
         for text, (_, steps) in SLOW.items()
     ]
     ours, theirs = [], []
-    with cluster(HOSTS, given.rate, parse_time(given.latency)) as run:
-        for _ in range(given.repeats):
+    with cluster(HOSTS, "100mbit") as run:
+        for _ in range(repeats):
             results = train(run, configs)
             ours.append([hosts[0]["rows"][-1]["samples_per_second"] for hosts in results])
-            peer = run(given.torch_python, HERE / "torch_ddp.py", json.dumps(list(SLOW.values())))
+            peer = run(torch_python, HERE / "torch_ddp.py", json.dumps(list(SLOW.values())))
             theirs.append(json.loads(peer[0].splitlines()[-1]))
     measuring.print_header("Scheme", "jaxsgd, samples a second", "PyTorch on Gloo", "Ratio")
     for column, text in enumerate(SLOW):
@@ -115,8 +115,6 @@ def main() -> None:
     parser.add_argument("schemes", nargs="*", default=SCHEMES)
     parser.add_argument("--torch-python", default=sys.executable, help="a Python with PyTorch")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rate", default="100mbit")
-    parser.add_argument("--latency", default="0ms")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         dataset = measuring.random_images(Path(scratch), count=2000)
@@ -125,7 +123,7 @@ def main() -> None:
         elif given.table == "predict":
             predict(Path(scratch))
         else:
-            slow(given, dataset)
+            slow(given.torch_python, given.repeats, dataset)
 
 
 if __name__ == "__main__":
