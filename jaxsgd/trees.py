@@ -61,7 +61,8 @@ def floats(tree: Tree) -> tuple[list[jax.Array], Callable[[Tree], Tree]]:
 
 def flatten(tree: Tree) -> jax.Array:
     """All entries as one vector."""
-    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
+    # Joined as vectors and not as rows, this takes jax 0.10 fifty times as long on a CPU.
+    return jnp.concatenate([leaf.reshape(1, leaf.size) for leaf in jax.tree.leaves(tree)], 1)[0]
 
 
 def unflatten(vector: jax.Array, like: Tree) -> Tree:

@@ -20,6 +20,7 @@ from jaxsgd.training.objective import scores
 from jaxsgd.training.plan import AXIS, Plan
 from jaxsgd.training.step import Worker
 from jaxsgd.trees import Tree
+from jaxsgd.tuning.rewrite import jit
 
 _BATCH_VALUES = 2**17  # input values in a test batch: few enough for a CPU's cache
 
@@ -30,7 +31,7 @@ class Evaluator:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._rows = plan, _test_rows(plan)
         everywhere = NamedSharding(plan.sharding.mesh, PartitionSpec())
-        compiled = functools.partial(jax.jit, out_shardings=everywhere)
+        compiled = functools.partial(jit, out_shardings=everywhere)
         over = functools.partial(spread, axis_name=AXIS, devices=plan.devices)
         self._sum_up = compiled(self._sum_up_on_devices)
         self._score_result = compiled(over(self._score, plan.devices, in_axes=(None, None, 0)))

@@ -20,7 +20,7 @@ from jaxsgd.training.objective import scores
 from jaxsgd.training.plan import AXIS, Plan
 from jaxsgd.training.precision import LASTING_OVERFLOW, LossScale, all_finite, cast_floats
 from jaxsgd.trees import Tree
-from jaxsgd.tuning.rewrite import per_worker
+from jaxsgd.tuning.rewrite import jit, per_worker
 from jaxsgd.workers import Workers
 
 
@@ -52,16 +52,14 @@ class Program:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        # It runs once, so compiling it well would cost more than it saves.
-        quickly = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
-        self.first = self.compile(self._first, None, compiler_options=quickly)
+        self.first = self.compile(self._first, None, quickly=True)
         self.advance = self.compile(self._advance, (0, "device", None), donate_argnums=0)
 
     def compile(self, function: Callable[..., Any], in_axes: Any, **options: Any) -> Any:
         """One worker's function, for all workers."""
         workers, devices = self.plan.settings.workers, self.plan.devices
         everyone = spread(function, workers, axis_name=AXIS, devices=devices, in_axes=in_axes)
-        return jax.jit(everyone, **options)
+        return jit(everyone, **options)
 
     def start(self) -> Worker:
         return self.first(np.uint32(self.plan.settings.seed), self.plan.weights)

@@ -26,6 +26,16 @@ def tuned(function: Callable[..., Any], *arguments: Tree) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
+def jit(function: Callable[..., Any], quickly: bool = False, **options: Any) -> Any:
+    """`jax.jit` for a whole program that may call `tuned`; `quickly` for one that runs once."""
+    if jax.default_backend() != "cpu":
+        return jax.jit(function, **options)
+    # Otherwise jax 0.10 drops the optimisation barriers before it fuses.
+    compiler: dict[str, Any] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    compiler |= {"xla_backend_optimization_level": 0} if quickly else {}
+    return jax.jit(function, compiler_options=compiler, **options)
+
+
 def per_worker(function: Callable[..., Any], params: Tree, *arguments: Tree) -> Any:
     """`function(params, *arguments)`, under a `vmap` over workers.
 

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
+import jaxsgd
 from jaxsgd.tuning import winograd
-from jaxsgd.tuning.rewrite import tuned
+from jaxsgd.tuning.rewrite import jit, tuned
 from jaxsgd.tuning.windows import Geometry
 
 
@@ -129,3 +130,21 @@ def test_flax_layers(layer, shape, dtype, tolerance):
 
     assert_tuned_agrees(apply, params, x, tolerance=tolerance)
     assert "conv_general" not in str(jax.make_jaxpr(lambda: tuned(apply, params, x))())
+
+
+@pytest.mark.parametrize(("model", "side"), [(jaxsgd.cnn(), 20), (jaxsgd.resnet20(), 8)])
+def test_a_whole_model(model, side):
+    x = normal(16, side, side, 3)
+    with jax.enable_x64():
+        variables = jax.tree.map(np.float64, jax.jit(model.init)(jax.random.key(0), x))
+
+        def logits(params):
+            given = {**variables, "params": params}
+            return model.apply(given, x, train=True, mutable=["batch_stats"])[0]
+
+        assert_tuned_agrees(logits, variables["params"], tolerance=1e-9)
+
+
+def test_a_barrier_keeps_its_two_sides_from_fusing():
+    program = jit(lambda x: 2 * lax.optimization_barrier(jnp.sin(x))).lower(np.float32(normal(99)))
+    assert program.compile().as_text().partition("ENTRY")[2].count(" fusion(") == 2
