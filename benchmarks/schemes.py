@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("schemes", nargs="*", default=SCHEMES)
     parser.add_argument("--models", default="mlp,cnn")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     models = given.models.split(",")
     measuring.print_header("Scheme", *(f"Added to the {model}'s step" for model in models))

@@ -16,7 +16,7 @@ from pathlib import Path
 import measuring
 
 CASES = ["mlp,16,32", "mlp,100,10", "cnn,15,64", "resnet20,8,32", "resnet18,4,32"]
-SECONDS = 3  # that PyTorch would need for the timed steps
+SECONDS = 5  # that PyTorch would need for the timed steps
 TRAIN = """
 import json, sys, jaxsgd
 print(jaxsgd.train(json.loads(sys.argv[1]), sys.argv[2]).metrics[-1]["samples_per_second"])
@@ -37,7 +37,7 @@ def compare(case: str, given: argparse.Namespace, device: str, scratch: Path) ->
 
     first = {s: peer(s) for s in given.styles.split(",") if not (colour and s == "vmap")}
     fastest = max(speed for speed, _ in first.values())
-    steps = max(4, round(2 * SECONDS * fastest / int(workers) / int(batch)))
+    steps = max(4, round(SECONDS * fastest / int(workers) / int(batch)))
     config = {
         "dataset": str(measuring.random_images(scratch, *shape)),
         "augment": colour,
@@ -46,8 +46,8 @@ def compare(case: str, given: argparse.Namespace, device: str, scratch: Path) ->
         "batch_size": int(batch),
         "scheme": "gossip(ring())",
         "learning_rate": 0.01,
-        "steps": 2 * steps,
-        "eval_every": steps,  # the first half warms up
+        "steps": 3 * steps,
+        "eval_every": steps,  # the last third is timed: the first evaluation still compiles
     }
     # One timing is noisy, so every style that came near the fastest stays in the running.
     peers = {style: [] for style, (speed, _) in first.items() if speed > 0.7 * fastest}
