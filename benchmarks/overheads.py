@@ -19,7 +19,7 @@ import jaxsgd
 from jaxsgd.config import Settings
 from jaxsgd.training.feed import supply_for
 from jaxsgd.training.loop import Run
-from jaxsgd.training.plan import make_plan
+from jaxsgd.training.planning import make_plan
 from jaxsgd.training.store import Progress
 
 TIMED_STEPS = 16

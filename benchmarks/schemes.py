@@ -18,7 +18,7 @@ import measuring
 
 from jaxsgd.config import Settings
 from jaxsgd.training.feed import supply_for
-from jaxsgd.training.plan import make_plan
+from jaxsgd.training.planning import make_plan
 from jaxsgd.training.step import Program
 
 SCHEMES = [

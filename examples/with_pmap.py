@@ -27,4 +27,4 @@ params, state = jaxsgd.replicate((params, tx.init(params)), 4)
 step = jax.pmap(step, axis_name="workers")
 for batch in zip(x, y, strict=True):
     params, state = jax.block_until_ready(step(params, state, *batch))
-print(loss(tx.result(params, state), x, y))
+print(loss(tx.result(*tx.close(params, state)), x, y))

@@ -29,4 +29,4 @@ mesh, own = jax.sharding.Mesh(jax.devices()[:4], "workers"), jax.P("workers")
 step = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=own, out_specs=own))
 for batch in zip(x, y, strict=True):
     params, state = jax.block_until_ready(step(params, state, *batch))
-print(loss(tx.result(params, state), x, y))
+print(loss(tx.result(*tx.close(params, state)), x, y))

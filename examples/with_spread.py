@@ -25,4 +25,4 @@ params = model.init(jax.random.key(0), x[0])
 params, state = jaxsgd.replicate((params, tx.init(params)), 16)
 for batch in zip(x, y, strict=True):
     params, state = jax.block_until_ready(step(params, state, *batch))
-print(loss(tx.result(params, state), x, y))
+print(loss(tx.result(*tx.close(params, state)), x, y))

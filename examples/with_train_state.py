@@ -25,4 +25,4 @@ train = jaxsgd.replicate(train, 4)
 step = jax.jit(jaxsgd.spread(step, workers=4))
 for batch in zip(x, y, strict=True):
     train = jax.block_until_ready(step(train, *batch))
-print(loss(tx.result(train.params, train.opt_state), x, y))
+print(loss(tx.result(*tx.close(train.params, train.opt_state)), x, y))

@@ -49,7 +49,8 @@ from jaxsgd.training.schedules import constant, cosine, piecewise
 from jaxsgd.workers import Workers
 
 if TYPE_CHECKING:
-    from jaxsgd.config import default_config, read_config
+    from jaxsgd.config import default_config
+    from jaxsgd.config_files import read_config
     from jaxsgd.data.arrays import from_arrays
     from jaxsgd.hosts.connecting import connect
     from jaxsgd.loading import load
@@ -77,7 +78,7 @@ _LAZY = {
     "from_arrays": "data.arrays",
     "load": "loading",
     "mlp": "models.mlp",
-    "read_config": "config",
+    "read_config": "config_files",
     "register": "registry",
     "report": "reports.report",
     "resnet18": "models.resnet",

@@ -51,13 +51,14 @@ class Axes:
     def index(self) -> jax.Array:
         return self._device * self.slots + self._slot
 
-    def sum(self, tree: Tree, divisor: int = 1) -> Tree:
-        def on_this_device(leaf: jax.Array) -> jax.Array:
-            wide = leaf.astype(jnp.float32) if leaf.dtype in (jnp.float16, jnp.bfloat16) else leaf
-            total = wide if self.slots == 1 else lax.psum(wide, self.slot_name)
-            return (total if divisor == 1 else total / divisor).astype(leaf.dtype)
+    def sum(self, tree: Tree) -> Tree:
+        return self._total(trees.cast_like(self._sum_on_device(tree), tree))
 
-        return self._total(jax.tree.map(on_this_device, tree))
+    def mean(self, tree: Tree) -> Tree:
+        """Only means are rounded to 16 bits: a sum could overflow, and a share of one vanish."""
+        means = jax.tree.map(lambda total: total / self.slots, self._sum_on_device(tree))
+        means = trees.cast_like(means, tree)
+        return means if self.devices == 1 else wire.total(means, self.device_name, self.devices)
 
     def broadcast(self, tree: Tree, source: Any, *index: jax.Array) -> Tree:
         """Worker `source`'s tree at `index`. Both may be vectors, for a stack of results."""
@@ -115,6 +116,10 @@ class Axes:
         if self.slots == 1:
             return jax.tree.map(lambda leaf: leaf[None], tree)
         return lax.all_gather(tree, self.slot_name)
+
+    def _sum_on_device(self, tree: Tree) -> Tree:
+        wide = trees.widen(tree)
+        return wide if self.slots == 1 else lax.psum(wide, self.slot_name)
 
     def _total(self, tree: Tree) -> Tree:
         return tree if self.devices == 1 else wire.total(tree, self.device_name)

@@ -7,16 +7,17 @@ from typing import Any
 
 from absl import flags
 
-from jaxsgd.config import KEYS, Settings, read_config
+from jaxsgd.config import KEYS, Settings, assigned, overridden
+from jaxsgd.config_files import read_config
 from jaxsgd.errors import RunError, UsageError
-from jaxsgd.hosts import lifeline, messages
+from jaxsgd.hosts import cluster, lifeline
 from jaxsgd.hosts.connecting import connect
-from jaxsgd.options import help_text, parse, parse_sweep, parse_value
+from jaxsgd.options import help_text, parse, parse_sweeps, parse_value
 from jaxsgd.reports.report import report
 from jaxsgd.study import compare, label_entries
 from jaxsgd.training import profiling
 from jaxsgd.training.loop import Run
-from jaxsgd.training.plan import make_plan
+from jaxsgd.training.planning import make_plan
 from jaxsgd.training.signals import Interrupted
 
 
@@ -28,8 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except (UsageError, RunError, OSError, KeyboardInterrupt) as error:
         reason = " ".join(str(error).splitlines()) or "interrupted"
-        status = {UsageError: 2, KeyboardInterrupt: 130}.get(type(error), 1)
-        if messages.count() > 1:
+        status = 130 if isinstance(error, KeyboardInterrupt) else 1 + isinstance(error, UsageError)
+        if cluster.count() > 1:
             lifeline.fail(reason, status)
         print(f"error: {reason}", file=sys.stderr)
         return status
@@ -52,11 +53,12 @@ def _run(arguments: Sequence[str]) -> None:
 
 
 def _train(options: flags.FlagValues) -> None:
-    cluster = options.coordinator, options.processes, options.process_id
-    if options.distributed or cluster != (None, None, None):
-        connect(*cluster)
+    hosts = options.coordinator, options.processes, options.process_id
+    if options.distributed or hosts != (None, None, None):
+        connect(*hosts)
     name, config, overrides = _configure(options)
-    run = Run(make_plan(Settings.from_config(config | overrides)), options.workdir, name)
+    plan = make_plan(Settings.from_config(overridden(config, overrides)))
+    run = Run(plan, options.workdir, name, same_code=options.same_code)
     if options.profile:
         folder = run.store.folder.path / "profile"
         print("Compiling and timing each part of a step", flush=True)
@@ -67,13 +69,19 @@ def _train(options: flags.FlagValues) -> None:
 
 def _compare(options: flags.FlagValues, network: dict[str, Any]) -> None:
     name, config, overrides = _configure(options)
-    config |= overrides
-    overrides.pop("scheme", None)  # the others win over an entry's config file too
-    entries = label_entries(options.compare or [config["scheme"]])
-    entries = {label: changes | overrides for label, changes in entries.items()}
-    sweep = dict(map(parse_sweep, options.sweep or []))
+    config, sweep = overridden(config, overrides), parse_sweeps(options.sweep or [])
+    if options.compare:
+        # Options win over an entry's config file too. Sweeps win over neither.
+        shared = {key: value for key, value in overrides.items() if key not in (*sweep, "scheme")}
+        entries = label_entries(options.compare)
+        entries = {label: overridden(changes, shared) for label, changes in entries.items()}
+    else:
+        scheme = config.get("scheme", KEYS["scheme"].default)
+        label = name if "scheme" in sweep else next(iter(label_entries([scheme])))
+        entries = {label: {}}
     workdir = options.workdir or f"runs/{name}-study"
-    compare(config, entries, workdir, seeds=options.seeds, sweep=sweep, **network)
+    given = {"seeds": options.seeds, "sweep": sweep, "same_code": options.same_code}
+    compare(config, entries, workdir, **given, **network)
 
 
 def _configure(options: flags.FlagValues) -> tuple[str, dict[str, Any], dict[str, Any]]:
@@ -82,7 +90,7 @@ def _configure(options: flags.FlagValues) -> tuple[str, dict[str, Any], dict[str
         raise UsageError("give --config=FILE, or a shipped name such as --config=digits_ring")
     given = {key: options[f"config.{key}"] for key in KEYS}
     overrides = {key: parse_value(key, flag.value) for key, flag in given.items() if flag.present}
-    return Path(options.config.strip()).stem, dict(read_config(options.config)), overrides
+    return Path(options.config.strip()).stem, assigned(read_config(options.config)), overrides
 
 
 def _refuse_beside(options: flags.FlagValues, task: str, *names: str) -> None:

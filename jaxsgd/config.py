@@ -1,18 +1,17 @@
-"""The settings of a run: their defaults, their checks, and config files."""
+"""The settings of a run: their defaults and their checks."""
 
+import copy
 import dataclasses
-import importlib.util
 import os
-import sys
-import traceback
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
-from jaxsgd.data.dataset import Dataset
-from jaxsgd.errors import UsageError, check_choice, check_number, check_whole, first_line, unknown
+from jaxsgd.data.arrays import Arrays
+from jaxsgd.errors import UsageError, check_choice, check_number, check_whole, unknown
+
+Config: TypeAlias = ConfigDict | Mapping
 
 
 def _key(default: Any, kind: type, meaning: str) -> Any:
@@ -49,11 +48,12 @@ class Settings:
     eval_every: int | None = _key(None, int, "in steps; unset: each epoch, or 20 times if fewer")
     eval_workers: bool = _key(False, bool, "also test each worker's own model")
     checkpoint_every: int | None = _key(None, int, "in steps; unset: about once a minute")
-    callback: Any = _key(None, object, "given each row and the model; a true result ends the run")
+    callback: Any = _key(None, object, "given each row and the model; returning True ends the run")
     seed: int = _key(0, int, "decides the first weights, the batches and all else")
+    asked: frozenset[str] = frozenset()  # no key: those that the config sets, even to a default
 
     def __post_init__(self) -> None:
-        for key in dataclasses.fields(self):
+        for key in KEYS.values():
             value = getattr(self, key.name)
             if value is None and key.default is None:
                 continue
@@ -67,7 +67,7 @@ class Settings:
         check_choice("precision", self.precision, "float32", "bfloat16", "float16")
         check_number("validation", self.validation, "[0, 1)")
         for name, kinds, wanted in [
-            ("dataset", str | os.PathLike | Dataset, "a name, a path or from_arrays(...)"),
+            ("dataset", str | os.PathLike | Arrays, "a name, a path or from_arrays(...)"),
             ("data_dir", str | os.PathLike | None, "a path"),
             ("loss", Callable | None, "a function, set in a config file or from Python"),
             ("callback", Callable | None, "a function, set in a config file or from Python"),
@@ -76,16 +76,16 @@ class Settings:
                 raise UsageError(f"{name} must be {wanted}, not {value!r:.80}")
 
     @classmethod
-    def from_config(cls, config: ConfigDict | Mapping[str, Any]) -> "Settings":
-        if not isinstance(config, ConfigDict | Mapping):
+    def from_config(cls, config: Config) -> "Settings":
+        if not isinstance(config, Config):
             raise UsageError(f"a config is like jaxsgd.default_config(), not {config!r}")
         for name in config:
             if name not in KEYS:
                 raise unknown("key", name, KEYS)
-        return cls(**dict(config.items()))
+        return cls(**dict(config.items()), asked=frozenset(assigned(config)))
 
 
-KEYS = {key.name: key for key in dataclasses.fields(Settings)}
+KEYS = {key.name: key for key in dataclasses.fields(Settings) if key.metadata}
 
 
 class _Config(ConfigDict):
@@ -99,6 +99,15 @@ class _Config(ConfigDict):
     def __setitem__(self, key: str, value: Any) -> None:
         self.__dict__.get("_assigned", set()).add(key)
         super().__setitem__(key, value)
+        if isinstance(value, str):  # it has been made a plain one, without its registered names
+            self._fields[key] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For copies and pickles, which would otherwise set every key."""
+        return _Config, (), None, None, iter(assigned(self).items())
+
+    def copy_and_resolve_references(self, visit_map: Any = None) -> ConfigDict:
+        return copy.copy(self)
 
 
 def default_config() -> ConfigDict:
@@ -106,44 +115,13 @@ def default_config() -> ConfigDict:
     return _Config()
 
 
-def assigned(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+def assigned(config: Config) -> dict[str, Any]:
     """The keys that somebody has set, even if to their defaults."""
     keys = config.__dict__["_assigned"] if isinstance(config, _Config) else config
     return {key: config[key] for key in config if key in keys}
 
 
-def shipped_configs() -> dict[str, Path]:
-    package = Path(__file__).parent
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {file.stem: file for file in sorted(folder.glob("*.py"))}
-
-
-def read_config(name: str) -> ConfigDict:
-    """The config in a file, or the shipped one of that name."""
-    file, shipped = Path(name.strip()).expanduser(), shipped_configs()
-    if not file.is_file():
-        if file.parent != Path():
-            cure = f"; try --config={file.stem}" if file.stem in shipped else ""
-            raise UsageError(f"the config file {name!r} does not exist{cure}")
-        if file.stem.lower() not in shipped:
-            raise unknown("config", name, shipped)
-        file = shipped[file.stem.lower()]
-    spec = importlib.util.spec_from_file_location(f"jaxsgd_config_{file.stem}", file)
-    if spec is None or spec.loader is None:
-        raise UsageError(f"the config {name!r} must be a Python file that defines get_config()")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if file not in shipped.values():
-        sys.path.append(str(file.resolve().parent))  # for the user's modules beside it
-    try:
-        spec.loader.exec_module(module)
-        config = module.get_config() if hasattr(module, "get_config") else None
-    except Exception as error:  # the user's code can raise anything
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == spec.origin]
-        place = f"{file}, line {frames[-1].lineno}" if frames else file
-        raise UsageError(f"{place}: {type(error).__name__}: {first_line(error)}") from None
-    if not isinstance(config, ConfigDict | Mapping):
-        raise UsageError(f"{file} must define get_config(), and that must return the config")
-    merged = default_config()
-    for key, value in assigned(config).items():
-        merged[key] = value
-    return merged
+def overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base | changes`, where new `epochs` are not left without effect by inherited `steps`."""
+    unset = {"steps": None} if "epochs" in changes else {}
+    return base | unset | changes

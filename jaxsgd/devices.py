@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxsgd.errors import UsageError, check_whole
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import cluster
 
 _PATIENCE = [
     f"--xla_cpu_collective_{limit}_seconds=604800"
@@ -18,7 +18,7 @@ _PATIENCE = [
 def choose_devices(workers: int, count: int | None) -> list[Any]:
     """The same number of devices from each process."""
     check_whole("workers", workers)
-    processes = messages.count()
+    processes = cluster.count()
     if workers % processes:
         raise UsageError(f"workers={workers} must be a multiple of the {processes} processes")
     # Each host device brings a thread, and idle threads slow the others down. So there are spare

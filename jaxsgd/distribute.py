@@ -1,125 +1,72 @@
 """`distribute`: an optax optimizer and a scheme make a distributed optimizer."""
 
-import dataclasses
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.typing import ArrayLike
-from scipy.sparse import coo_array, csgraph
 
 from jaxsgd import trees
-from jaxsgd.axes import vary, varying_axes
-from jaxsgd.errors import UsageError, check_kind, check_optimizer, check_whole
-from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.traffic import Traffic
+from jaxsgd.accumulation import Accumulation, callers_keep_the_step
+from jaxsgd.errors import UsageError, check_optimizer, check_whole
+from jaxsgd.leaves import Leaves
+from jaxsgd.schemes.base import Scheme
+from jaxsgd.stepper import Held, State, Stepper
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
-
-
-class State(NamedTuple):
-    """One worker's state."""
-
-    step: jax.Array  # the number of steps done
-    seed: jax.Array
-    optimizer: optax.OptState
-    scheme: Tree
-    traffic: Traffic
-
-
-@dataclasses.dataclass(frozen=True)
-class Stepper:
-    """One worker's step: the phases of a scheme around the base optimizer."""
-
-    optimizer: optax.GradientTransformationExtraArgs
-    scheme: Scheme
-    size: int
-    axis_name: Hashable
-    clients: int | None = None
-
-    def __post_init__(self) -> None:
-        check_kind("scheme", self.scheme, Scheme, "gossip(ring())")
-        check_whole("workers", self.size)
-        if self.clients not in (None, self.size):
-            check_whole(f"with {self.size} workers, clients", self.clients, least=self.size)
-            if not self.scheme.owns("client"):
-                raise UsageError(
-                    f"clients={self.clients} needs a scheme that samples them: fedavg or scaffold"
-                )
-        self.scheme.check(self.size)
-        _check_connected(self.scheme, self.size)
-
-    def init(self, params: Tree, seed: ArrayLike) -> State:
-        params, seed = jax.tree.map(jnp.asarray, params), jnp.asarray(seed, jnp.uint32)
-        state = State(jnp.int32(0), seed, self.optimizer.init(params), (), Traffic.zero(self.size))
-        remembered = self.scheme.init(self._replica(params, state), self._workers(state, step=0))
-        # Copies, because a buffer that the parameters share could not be donated twice.
-        state = state._replace(scheme=jax.tree.map(jnp.array, remembered))
-        return vary(state, varying_axes(params))
-
-    def view(self, params: Tree, state: State) -> tuple[Replica, Workers]:
-        """What the scheme sees at the start of the next step."""
-        return self._replica(params, state), self._workers(state, step=state.step + 1)
-
-    def step(self, gradient: Tree, state: State, params: Tree, **extra: Any) -> tuple[Tree, State]:
-        """The new parameters and state."""
-        me, workers = self.view(params, state)
-        _check_not_summed(gradient, params, workers)
-        me = me.replace(client_size=jnp.asarray(extra.pop("client_size", 1)))
-        active = self.scheme.active(me, workers)
-        zeros = trees.zeros_like(gradient)
-        me = workers.own(me.replace(gradient=trees.where(active, gradient, zeros)))
-        me = self.scheme.on_gradient(me, workers)
-        stepped = self.optimizer.update(me.gradient, me.optimizer_state, me.params, **extra)
-        update, optimizer_state = trees.where(active, stepped, (zeros, me.optimizer_state))
-        me = me.replace(update=update, optimizer_state=optimizer_state)
-        me = self.scheme.before_update(me, workers)
-        me = me.replace(params=optax.apply_updates(me.params, me.update))
-        me = self.scheme.after_update(me, workers)
-        state = State(state.step + 1, state.seed, me.optimizer_state, me.state, workers.traffic)
-        return workers.own((me.params, state))
-
-    def report(self, params: Tree, state: State) -> tuple[Tree, dict[str, jax.Array]]:
-        """This worker's share of the result, and of the scheme's figures."""
-        me = self._replica(params, state)
-        return self.scheme.result(me), self.scheme.metrics(me)
-
-    def blank(self) -> Replica:
-        """A replica that holds nothing, for asking a scheme about a step ahead of time."""
-        return Replica(None, None, self.optimizer.init, None)
-
-    def _replica(self, params: Tree, state: State) -> Replica:
-        return Replica(params, state.optimizer, self.optimizer.init, state.scheme)
-
-    def _workers(self, state: State, step: ArrayLike) -> Workers:
-        given = {"seed": state.seed, "traffic": state.traffic, "clients": self.clients}
-        return Workers(self.size, self.axis_name, step=step, **given)  # type: ignore[arg-type]
 
 
 class Distributed(optax.GradientTransformationExtraArgs):
     """An ordinary optax transformation, which can also sum up a stack of workers."""
 
     stepper: Stepper
+    is_given_sizes = False  # whether `update` has been told a `client_size`
 
     def client(self, params: Tree, state: State) -> jax.Array:
         """The client whose batch this worker's next step takes. Call it beside `update`."""
-        return self.stepper.scheme.client(*self.stepper.view(params, state))
+        return self.stepper.scheme.client(*self.stepper.view(Held(params, state)))
+
+    def close(
+        self, params: Tree, state: State, client_size: ArrayLike | None = None
+    ) -> tuple[Tree, State]:
+        """The stacked parameters and state once the round under way has ended, with its bytes.
+
+        Call it when training stops, since a shared model holds only the rounds that have ended.
+        At the end of a round it changes nothing. To train further, go on from the arguments.
+
+        Args:
+          client_size: for each worker, what its last `update` was given.
+        """
+        if client_size is None and self.is_given_sizes:
+            raise UsageError("update was given client_size, so close needs each worker's too")
+        closed = self._close(self._stack(params, state, 1 if client_size is None else client_size))
+        return closed.params, closed.state
 
     def result(self, params: Tree, state: State) -> Tree:
-        """The trained model: the workers' mean, or the scheme's shared copy."""
-        return self._report(params, state)[0]
+        """The trained model: the workers' mean, or the scheme's shared copy. See `close`."""
+        model, _, _ = self.stepper.sum_up(self._stack(params, state))
+        return model
 
     def metrics(self, params: Tree, state: State) -> dict[str, jax.Array]:
         """The scheme's own figures, averaged over workers."""
-        return self._report(params, state)[1]
+        _, _, figures = self.stepper.sum_up(self._stack(params, state))
+        return jax.tree.map(lambda x: x.mean(0), figures)
 
-    def _report(self, params: Tree, state: State) -> tuple[Tree, dict[str, jax.Array]]:
-        if jnp.shape(state.step) != (self.stepper.size,):
-            raise UsageError(f"pass all {self.stepper.size} workers, stacked on a leading axis")
-        return jax.tree.map(lambda x: x.mean(0), jax.vmap(self.stepper.report)(params, state))
+    @functools.cached_property
+    def _close(self) -> Callable[[Held], Held]:
+        return jax.jit(jax.vmap(self.stepper.close, axis_name=self.stepper.axis_name))
+
+    def _stack(self, params: Tree, state: State, client_size: ArrayLike = 1) -> Held:
+        size = self.stepper.size
+        if not isinstance(state, State):
+            raise UsageError(
+                f"pass distribute's own state, which is inside this {type(state).__name__}"
+            )
+        if jnp.shape(state.step) != (size,):
+            raise UsageError(f"pass all {size} workers, stacked on a leading axis")
+        return Held(params, state, client_size=jnp.broadcast_to(jnp.asarray(client_size), size))
 
 
 def distribute(
@@ -137,8 +84,7 @@ def distribute(
     `vmap` or `spread`, where each worker holds its own parameters and state.
 
     Args:
-      optimizer: any optax optimizer. `apply_if_finite` and its like belong in here: outside,
-        one worker could skip a collective.
+      optimizer: any optax optimizer. If it is a `MultiSteps`, the scheme sees only its real steps.
       scheme: what is exchanged, and when.
       workers: the number of workers.
       axis_name: the name of the axis that they lie along.
@@ -147,38 +93,33 @@ def distribute(
     """
     check_optimizer("optimizer", optimizer)
     check_whole("seed", seed, least=0)
-    stepper = Stepper(optax.with_extra_args_support(optimizer), scheme, workers, axis_name, clients)
+    accumulation = Accumulation.within(optimizer)
+    base = accumulation.stepping() if accumulation else optax.with_extra_args_support(optimizer)
+    stepper = Stepper(base, scheme, workers, axis_name, clients)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, State]:
         if params is None:
             raise UsageError("a scheme needs the parameters: call update(grads, state, params)")
-        new_params, state = stepper.step(updates, state, params, **extra)
-        return trees.subtract(new_params, params), state
+        transformation.is_given_sizes |= "client_size" in extra
+        client_size = extra.pop("client_size", 1)
+        everyone, steps = stepper.workers(state, state.step), callers_keep_the_step()
+        if accumulation:
+            leaves = Leaves.of(params)
+            gradient, wide = everyone.own([leaves.for_optimizer(x) for x in (updates, params)])
+            updates, accumulated, is_full = accumulation.add(gradient, state.optimizer, wide)
+            state, steps = state._replace(optimizer=accumulated), steps & is_full
+
+        def step(pair: tuple[Tree, State]) -> tuple[Tree, State]:
+            held = stepper.step(Held(*pair, client_size=client_size), updates, **extra)
+            return held.params, held.state
+
+        new_params, state = everyone.when(steps, step, (params, state))
+        return jax.tree.map(_change, new_params, params), state
 
     transformation = Distributed(lambda params: stepper.init(params, seed), update)
     transformation.stepper = stepper
     return transformation
 
 
-def _check_connected(scheme: Scheme, size: int) -> None:
-    links = scheme.links(size)
-    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(size, size))
-    groups, labels = csgraph.connected_components(graph, directed=False)
-    if len(links) and groups > 1:
-        raise UsageError(
-            f"the topology does not connect {size} workers: they fall into {groups} groups that "
-            f"never average (workers 0 and {np.argmax(labels != labels[0])}, for one); "
-            "change the topology or the number of workers, or chain it with local_sgd"
-        )
-
-
-def _check_not_summed(gradient: Tree, params: Tree, workers: Workers) -> None:
-    """Refuses the gradient of a replicated parameter, which `shard_map` has already summed."""
-    tracked = varying_axes(workers.index)
-    pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(params), strict=True)
-    if any(tracked - varying_axes(pair) for pair in pairs):
-        raise UsageError(
-            "the parameters are replicated, so shard_map has already summed their gradients over "
-            "workers; give each worker its own copy: stack the parameters and the state on a "
-            f"leading axis, and pass them with PartitionSpec({next(iter(tracked))!r})"
-        )
+def _change(new: jax.Array, old: jax.Array) -> jax.Array:
+    return new - old if trees.is_float(jax.typeof(new)) else jnp.zeros_like(new)

@@ -3,7 +3,10 @@
 import difflib
 import math
 import numbers
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 
@@ -58,6 +61,15 @@ def check_optimizer(name: str, value: Any) -> None:
         raise UsageError(f"{name} must be an optax optimizer such as sgd(0.1), not {value!r}")
 
 
+def check_channels_last(needed_by: str, shape: tuple[int, ...]) -> None:
+    """Refuses the shape of an image as PyTorch holds it."""
+    if shape[0] in (1, 3) and shape[2] > 4:
+        raise UsageError(
+            f"{needed_by} needs images with their channels last, not of shape {shape}; "
+            "give images.transpose(0, 2, 3, 1)"
+        )
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """The error for a mistyped name, with the nearest known one."""
     names = sorted(known)
@@ -69,3 +81,18 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def describe_failure(error: Exception) -> str:
+    """What went wrong in a user's code, and on which of its lines."""
+    what = first_line(error)
+    what = what if isinstance(error, UsageError) else f"{type(error).__name__}: {what}"
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not f.filename.startswith("<") and not is_installed(f.filename)]
+    return f"{what} ({own[-1].filename}, line {own[-1].lineno})" if own else what
+
+
+def is_installed(file: str | Path) -> bool:
+    """Whether it belongs to Python, to an installed package or to jaxsgd."""
+    homes = [str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    return any(Path(file).resolve().is_relative_to(Path(home).resolve()) for home in homes)

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import functools
 import inspect
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -13,9 +14,9 @@ import numpy as np
 
 import jaxsgd
 from jaxsgd.errors import UsageError, first_line, unknown
-from jaxsgd.fingerprints import fingerprint
-from jaxsgd.registry import built_in, names, registered
+from jaxsgd.registry import Text, built_in, names, unknown_name
 
+CODE = "  # code "  # in a run's record, what follows the text of a user's own object
 MAX_LENGTH = 100_000
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -29,31 +30,31 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
 
 
 class Choice(NamedTuple):
-    """A setting's object, and text that is equal for equal settings, however they were given."""
+    """A setting's object, and its text.
+
+    For an object made of our names alone, equal objects have equal text, however they were given.
+    For one that `is_users`, in whole or in part, the text is only a label.
+    """
 
     value: Any
     text: str
-
-    @property
-    def label(self) -> str:
-        """The text without the hash of a user's code."""
-        return self.text.partition("  # code ")[0]
+    is_users: bool = False
 
 
-def choose(setting: Any) -> Choice:
+def choose(setting: Any, key: str = "scheme") -> Choice:
     """The object that a setting stands for. Text is parsed, never run."""
-    reader = _Reader()
-    value = reader.read(_parse(setting)) if isinstance(setting, str) else setting
-    return Choice(value, reader.describe(value))
+    reader = _Reader(setting)
+    value = reader.read(_parse(setting), key) if isinstance(setting, str) else setting
+    return reader.choice(value)
 
 
-def choose_factory(setting: Any) -> Choice:
+def choose_factory(setting: Any, key: str = "optimizer") -> Choice:
     """Like `choose`, but the outermost call still awaits its first argument."""
-    reader, value = _Reader(), setting
+    reader, value = _Reader(setting), setting
     if isinstance(setting, str):
-        _, function, positional, keywords = reader.read_call(_parse(setting))
+        function, positional, keywords = reader.read_call(_parse(setting), key)
         value = functools.partial(function, *positional, **keywords)
-    return Choice(value, reader.describe(value))
+    return reader.choice(value)
 
 
 def _parse(text: str) -> ast.expr:
@@ -67,11 +68,14 @@ def _parse(text: str) -> ast.expr:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, setting: Any) -> None:
+        self._names = names() | (setting.registered if isinstance(setting, Text) else {})
+        self._was_users = isinstance(setting, str) and CODE in setting
         self._calls: dict[int, tuple[Any, str]] = {}  # how each opaque object was made
-        self._code: list[str] = []  # fingerprints of what text cannot show
+        self._is_users = False
 
-    def read(self, node: ast.expr | None) -> Any:
+    def read(self, node: ast.expr | None, place: str = "") -> Any:
+        """`place` is the key or argument that `node` is the value of."""
         match node:
             case ast.Constant(value=str() | int() | float() | None as value):
                 return value
@@ -83,30 +87,31 @@ class _Reader:
                 return self._calculate(op, operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
                 return self._calculate(op, left, right)
-        return self._call(*self.read_call(node))
+        return self._call(*self.read_call(node, place))
 
-    def read_call(self, node: ast.expr | None) -> tuple[str, Any, list[Any], dict[str, Any]]:
+    def read_call(self, node: ast.expr | None, place: str) -> tuple[Any, list[Any], dict[str, Any]]:
         call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])  # type: ignore[arg-type]
         match call.func:
             case ast.Name(id=name) | ast.Attribute(ast.Name(id="jaxsgd" | "optax"), attr=name):
-                function = names().get(name) or names().get(name.lower())
+                function = self._names.get(name) or self._names.get(name.lower())
             case _:
                 raise UsageError("only registered names, numbers, strings and lists are allowed")
         if function is None:
-            raise unknown("name", name, [*names(), "True", "False", "None"])
-        keywords = {str(keyword.arg): self.read(keyword.value) for keyword in call.keywords}
+            raise unknown_name(name, place)
+        keywords = {str(k.arg): self.read(k.value, str(k.arg)) for k in call.keywords}
         accepted = inspect.signature(function).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
             for keyword in keywords.keys() - accepted.keys():
                 raise unknown(f"{name} argument", keyword, accepted.keys() - {"parent", "name"})
-        return name, function, list(map(self.read, call.args)), keywords
+        places = itertools.chain(accepted, itertools.repeat(next(reversed(accepted), "")))
+        return function, list(map(self.read, call.args, places)), keywords
 
-    def _call(self, name: str, function: Any, positional: list, keywords: dict[str, Any]) -> Any:
+    def _call(self, function: Any, positional: list, keywords: dict[str, Any]) -> Any:
         try:
             value = function(*positional, **keywords)
         except TypeError as error:
             raise UsageError(first_line(error).replace(".__init__", "")) from None
-        if name in registered() or not dataclasses.is_dataclass(value):
+        if function not in built_in().values() or not dataclasses.is_dataclass(value):
             self._calls[id(value)] = value, self._format(function, positional, keywords)
         return value
 
@@ -116,9 +121,11 @@ class _Reader:
             raise UsageError("arithmetic works on numbers only")
         return _ARITHMETIC[type(op)](*numbers)
 
-    def describe(self, value: Any) -> str:
+    def choice(self, value: Any) -> Choice:
         text = self._text(value)
-        return f"{text}  # code {fingerprint(self._code)}" if self._code else text
+        if self._was_users and not self._is_users:
+            raise UsageError("it stands for an object of your own, not ours; pass that object")
+        return Choice(value, text, self._is_users)
 
     def _text(self, value: Any) -> str:
         if id(value) in self._calls:
@@ -141,14 +148,13 @@ class _Reader:
         if dataclasses.is_dataclass(value) and not inspect.isclass(value):
             fields = [f.name for f in dataclasses.fields(value) if f.init and f.name != "parent"]
             return self._format(type(value), (), {name: getattr(value, name) for name in fields})
-        self._code.append(fingerprint(value))
+        self._is_users = True
         return f"{type(value).__name__}(...)"
 
     def _format(self, function: Any, positional: Any, keywords: Mapping[str, Any]) -> str:
         """A call without the arguments that have their defaults, which later versions may add."""
-        name = next((name for name, thing in names().items() if thing is function), None)
-        if name not in built_in():
-            self._code.append(fingerprint(function))
+        name = next((name for name, thing in self._names.items() if thing is function), None)
+        self._is_users |= name not in built_in()
         signature = inspect.signature(function)
         shown: list[str] = []
         given = signature.bind_partial(*positional, **keywords).arguments

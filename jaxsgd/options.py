@@ -7,7 +7,8 @@ from typing import Any
 from absl import flags
 
 from jaxsgd import registry
-from jaxsgd.config import KEYS, read_config, shipped_configs
+from jaxsgd.config import KEYS
+from jaxsgd.config_files import read_config, shipped_configs
 from jaxsgd.data.sources import NAMES
 from jaxsgd.errors import UsageError, unknown
 
@@ -18,6 +19,14 @@ Trains one model on many workers that talk as little as possible.
   jaxsgd --config=my_config.py --config.workers=16 --config.scheme="local_sgd(every=8)"
   jaxsgd --config=digits_ring --seeds=3 --compare="allreduce()" --compare="gossip(ring())"
 """
+
+
+def parse_sweeps(texts: Sequence[str]) -> dict[str, list[Any]]:
+    """The values for each key. A key that is given twice has the values of both."""
+    sweep: dict[str, list[Any]] = {}
+    for key, values in map(parse_sweep, texts):
+        sweep.setdefault(key, []).extend(values)
+    return sweep
 
 
 def parse_sweep(text: str) -> tuple[str, list[Any]]:
@@ -49,6 +58,7 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_string("bandwidth", None, "such as 100Mbit: predict the time to --target", **to)
     flags.DEFINE_string("latency", None, "one way, such as 20ms", **to)
     flags.DEFINE_string("target", None, "an accuracy, such as 0.9", **to)
+    flags.DEFINE_bool("same_code", False, "after an upgrade: your own code is unchanged", **to)
     flags.DEFINE_bool("profile", False, "time the parts of a step, in place of training", **to)
     flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, for several hosts", **to)
     flags.DEFINE_integer("processes", None, "the number of hosts", **to)

@@ -8,11 +8,38 @@ from typing import Any
 import optax
 
 import jaxsgd
-from jaxsgd.errors import UsageError
+from jaxsgd.errors import UsageError, unknown
 from jaxsgd.models.base import Classifier
 from jaxsgd.training.schedules import Schedule
 
 _registered: dict[str, Callable[..., Any]] = {}
+
+# The family of names for each key, and for each argument that takes a call.
+_FAMILIES = {
+    **dict.fromkeys(("scheme", "members", "base_scheme"), "schemes"),
+    **dict.fromkeys(("optimizer", "outer", "server"), "optimizers"),
+    "topology": "topologies",
+    "compressor": "compressors",
+    "model": "models",
+    "schedule": "schedules",
+    "partition": "partitions",
+}
+_NEED_THE_LOSS = ("lbfgs",)  # for a line search; the trainer gives an optimizer gradients alone
+
+
+class Text(str):
+    """A setting from a config file, with the names that were registered when the file was read."""
+
+    registered: dict[str, Callable[..., Any]]
+
+
+def with_present_names(text: str) -> str:
+    """So that a later file which registers the same name does not change what `text` means."""
+    if isinstance(text, Text) or not any(name in text for name in _registered):
+        return text
+    bound = Text(text)
+    bound.registered = registered()
+    return bound
 
 
 def register(thing: Any, name: Any = None) -> Any:
@@ -48,11 +75,24 @@ def families() -> dict[str, dict[str, Any]]:
         for name, function in inspect.getmembers(optax, inspect.isfunction)
         if function.__module__ == optax.sgd.__module__
         and next(iter(inspect.signature(function).parameters)) == "learning_rate"
+        and name not in _NEED_THE_LOSS
     }
     return {
         **{k: {n: x for n, x in ours.items() if issubclass(x, base)} for k, base in kinds.items()},
         "optimizers": optimizers,
     }
+
+
+def unknown_name(name: str, place: str) -> UsageError:
+    """The error for `name`, with the names that fit `place`: a key, or an argument."""
+    if name in _NEED_THE_LOSS:
+        return UsageError(
+            f"{name} searches along a line, and the trainer gives an optimizer only gradients; "
+            "choose another, or use distribute in your own loop"
+        )
+    if place not in _FAMILIES:
+        return UsageError(f"unknown name {name!r}; write a number, True, False, None or 'text'")
+    return unknown("name", name, [*families()[_FAMILIES[place]], *_registered])
 
 
 def registered() -> dict[str, Any]:

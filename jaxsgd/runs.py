@@ -1,27 +1,28 @@
 """A run's folder: its settings, metric rows and trained model."""
 
 import contextlib
-import hashlib
-import importlib.metadata
+import functools
 import json
+import numbers
 import os
-import platform
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import unflatten_dict
 
-import jaxsgd
+from jaxsgd import identity, metrics, trees
 from jaxsgd.config import KEYS
-from jaxsgd.errors import UsageError
+from jaxsgd.errors import UsageError, first_line
+from jaxsgd.identity import FORMAT_VERSION, Record
 from jaxsgd.metrics import Row
+from jaxsgd.migrations import migrated_record
 from jaxsgd.trees import Tree
-
-FORMAT_VERSION = 1
 
 _OURS = (
     "metrics.jsonl",
@@ -33,50 +34,20 @@ _OURS = (
     "checkpoints",
     "tensorboard",
 )
-# These do not change the result. The data counts by its content, and epochs by their steps.
-_NOT_IDENTITY = ("dataset", "data_dir", "stream", "epochs", "devices", "checkpoint_every")
+_RECORD_FIELDS = {"settings": dict, "steps": int, "data": dict, "versions": dict, "devices": list}
+_DATA_FIELDS = ("classes", "mean", "deviation", "fingerprint", "is_text", "shapes")
+_SETTINGS_FIELDS = ("dataset", "model", "scheme", "workers", "batch_size", "steps", "epochs")
+_ROW_FIELDS = ("step", "bytes_sent", "samples_per_second", "elapsed")
 
 
-def describe(settings: dict[str, Any], steps: int, data: Row, devices: list[str]) -> Row:
-    """The content of `config.json`."""
-    packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-    versions = {name: importlib.metadata.version(name) for name in packages}
-    return {
-        "format_version": FORMAT_VERSION,
-        "settings": settings,
-        "steps": steps,
-        "data": data,
-        "versions": {"python": platform.python_version(), "jaxsgd": jaxsgd.__version__, **versions},
-        "devices": devices,
-    }
+class DamagedFile(UsageError):
+    """One that the run's last checkpoint can restore."""
 
-
-def identity(record: Row) -> Row:
-    """What decides a run's result. Defaults are left out, so that later versions can add keys."""
-    settings = {
-        name: float(value) if KEYS[name].metadata["kind"] is float else value
-        for name, value in record["settings"].items()
-        if name in KEYS and name not in _NOT_IDENTITY and value != KEYS[name].default
-    }
-    return {**settings, "steps": record["steps"], "dataset": record["data"]["fingerprint"]}
-
-
-def short_hash(record: Row) -> str:
-    return hashlib.sha256(json.dumps(identity(record), sort_keys=True).encode()).hexdigest()[:8]
-
-
-def differences(stored: Row, wanted: Row) -> list[str]:
-    old, new = identity(stored), identity(wanted)
-
-    def shown(record: Row, name: str) -> Any:
-        if name == "dataset":
-            return f"{record['settings']['dataset']} with content {record['data']['fingerprint']}"
-        if name == "steps" and record["settings"]["steps"] is None:
-            return f"{record['steps']} (epochs={record['settings']['epochs']:g})"
-        return record["settings"].get(name, KEYS[name].default)
-
-    changed = [name for name in sorted(old.keys() | new.keys()) if old.get(name) != new.get(name)]
-    return [f"{name} was {shown(stored, name)}, now {shown(wanted, name)}" for name in changed]
+    def __init__(self, file: Path, cause: str) -> None:
+        super().__init__(
+            f"{file} is damaged ({cause}); while the run's checkpoints are there, "
+            "running the same command again restores it"
+        )
 
 
 class RunFolder:
@@ -88,7 +59,10 @@ class RunFolder:
         self._topologies = self.path / "topologies.json"
         self._divergence = self.path / "diverged.txt"
 
-    def record(self) -> Row:
+    def has_run(self) -> bool:
+        return self._config.exists()
+
+    def record(self) -> Record:
         try:
             record = json.loads(self._config.read_bytes())
             version = int(record["format_version"])
@@ -102,38 +76,57 @@ class RunFolder:
                 f"{self.path} has format version {version}, and this jaxsgd reads up to "
                 f"{FORMAT_VERSION}; upgrade jaxsgd"
             )
-        return record
+        if field := _bad_field(record):
+            raise UsageError(
+                f"{self._config} is damaged: {field!r} is missing or wrong; "
+                "restore the file, or give another folder"
+            )
+        return migrated_record(record)
 
-    def check(self, record: Row) -> None:
+    def check(self, record: Record, same_code: bool = False) -> None:
         """Refuses a folder that holds another run, or files that a run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"workdir {self.path} is a file; give a folder")
-        if not self._config.exists():
+        if not self.has_run():
             if taken := [name for name in _OURS if (self.path / name).exists()]:
                 raise UsageError(
                     f"workdir {self.path} holds {taken[0]} but no jaxsgd run; give another folder"
                 )
-        elif changes := differences(self.record(), record):
+            return
+        changes, doubts = identity.compare(self.record(), record)
+        if changes:
             raise UsageError(
-                f"workdir {self.path} holds a run with other settings ({'; '.join(changes)}); "
-                "give another workdir"
+                f"workdir {self.path} holds a run with other settings "
+                f"({'; '.join(changes.values())}); give another workdir"
+            )
+        if doubts and not same_code:
+            raise UsageError(
+                f"cannot tell whether your {' or '.join(doubts)} changed since the run in "
+                f"{self.path}: {next(iter(doubts.values()))}. If not, add --same_code (in Python, "
+                "same_code=True); otherwise give another workdir"
             )
 
-    def create(self, record: Row) -> None:
-        if not self._config.exists():
-            with replacing(self._config) as file:
-                file.write(json.dumps(record, indent=2).encode() + b"\n")
+    def write_record(self, record: Record) -> None:
+        with replacing(self._config) as file:
+            file.write(json.dumps(record, indent=2).encode() + b"\n")
 
     def rows(self) -> list[Row]:
-        lines = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else []
-        try:
-            return list(map(json.loads, lines[:-1]))  # the last piece is empty, or half written
-        except ValueError as error:
-            raise UsageError(f"{self._metrics} is damaged ({error}); restore it") from None
+        content = self._metrics.read_bytes() if self._metrics.exists() else b""
+        *lines, last = content.split(b"\n")
+        lines += [last] if last.strip().endswith(b"}") else []  # otherwise it is half written
+        rows = []
+        for number, line in enumerate(lines, start=1):
+            try:
+                rows += [_checked_row(json.loads(line))] if line.strip() else []
+            except (ValueError, TypeError, KeyError, StopIteration):
+                raise DamagedFile(self._metrics, f"line {number} is no metric row") from None
+        return rows
 
     def write_rows(self, rows: list[Row]) -> None:
-        with replacing(self._metrics) as file:
-            file.writelines(map(_line, rows))
+        content = b"".join(map(_line, rows))
+        if not self._metrics.exists() or self._metrics.read_bytes() != content:
+            with replacing(self._metrics) as file:
+                file.write(content)
 
     def add_row(self, row: Row) -> None:
         whole = self._metrics.stat().st_size
@@ -146,7 +139,11 @@ class RunFolder:
 
     def topologies(self) -> dict[str, list[list[int]]]:
         """For each topology of the scheme, its links as (sender, receiver)."""
-        return json.loads(self._topologies.read_bytes()) if self._topologies.exists() else {}
+        try:
+            stored = json.loads(self._topologies.read_bytes()) if self._topologies.exists() else {}
+            return {name: [[int(a), int(b)] for a, b in links] for name, links in stored.items()}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise DamagedFile(self._topologies, first_line(error)) from None
 
     def write_topologies(self, links: dict[str, list[list[int]]]) -> None:
         with replacing(self._topologies) as file:
@@ -154,34 +151,79 @@ class RunFolder:
 
     def divergence(self) -> str:
         """What was said when the run diverged, if it did."""
-        return self._divergence.read_text("utf-8") if self._divergence.exists() else ""
+        exists = self._divergence.exists()
+        return self._divergence.read_text("utf-8", "replace") if exists else ""
 
     def write_divergence(self, message: str) -> None:
         with replacing(self._divergence) as file:
             file.write(message.encode())
 
-    def has_model(self) -> bool:
-        return zipfile.is_zipfile(self._model)
-
-    def variables(self) -> Tree:
-        """The model of the last metric row."""
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The model of the last metric row, by each array's name."""
         self.record()
         try:
-            return read_variables(self._model)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-            raise UsageError(
-                f"{self._model} is missing or damaged; a run writes it at each evaluation, "
-                "and running the same command again restores it"
-            ) from None
+            with np.load(self._model, allow_pickle=False) as archive:
+                # NumPy stores bfloat16, which it does not know, as two raw bytes.
+                return {
+                    n: a.view(jnp.bfloat16) if a.dtype == "V2" else a for n, a in archive.items()
+                }
+        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as e:
+            raise DamagedFile(self._model, first_line(e)) from None
+
+    def variables(self, like: Tree = None) -> Tree:
+        """That model as nested dicts, or with the structure of `like`."""
+        arrays = self.arrays()
+        if like is None:
+            return unflatten_dict(arrays, sep="/")
+        expected = trees.named(jax.eval_shape(trees.without_keys, like))
+        for name in sorted(expected.keys() | arrays.keys()):
+            stored, wanted = (getattr(x.get(name), "shape", "absent") for x in (arrays, expected))
+            if stored != wanted:
+                raise UsageError(
+                    f"{name} is {stored} in {self._model}, and {wanted} in this model; "
+                    "give the model that the run trained"
+                )
+        return trees.from_named(arrays, like)
 
     def write_variables(self, variables: Tree) -> None:
         with replacing(self._model) as file:
-            np.savez(file, **flatten_dict(variables, sep="/"))
+            np.savez(file, **trees.named(trees.without_keys(variables)))
 
 
-def read_variables(file: Path) -> Tree:
-    with np.load(file, allow_pickle=False) as arrays:
-        return unflatten_dict(dict(arrays), sep="/")
+def folder_for(record: Record, parent: Path, name: str, others: Collection[str] = ()) -> Path:
+    """Where a run belongs by default: a folder that is named after its identity.
+
+    An upgrade can change that name, so an older folder is taken that holds this run, or may hold
+    it. `others` names folders that are known to hold other runs.
+    """
+    named = parent / f"{name}-{identity.short_hash(record)}"
+    if named.exists():
+        return named
+    doubtful = []
+    for folder in sorted(parent.glob("*-" + "[0-9a-f]" * 8)):
+        if folder.name[:-9] == name and (stored := _stored_record(folder)):
+            changes, doubts = identity.compare(stored, record)
+            if not changes and not doubts:
+                return folder
+            doubtful += [] if changes or folder.name in others else [folder]
+    if len(doubtful) > 1:
+        raise UsageError(
+            f"cannot tell whether {' or '.join(map(str, doubtful))} holds this run, since an "
+            "upgrade; give that one or a new one as workdir, or move the others away"
+        )
+    return doubtful[0] if doubtful else named
+
+
+def _stored_record(folder: Path) -> Record | None:
+    with contextlib.suppress(OSError, UsageError):
+        return _record_at(folder, (folder / "config.json").stat().st_mtime_ns)
+    return None
+
+
+@functools.lru_cache(maxsize=10_000)
+def _record_at(folder: Path, modified: int) -> Record:
+    """Remembered, because a study looks through its folders for each new run."""
+    return RunFolder(folder).record()
 
 
 @contextlib.contextmanager
@@ -196,6 +238,26 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _bad_field(record: Record) -> str | None:
+    for name, kind in _RECORD_FIELDS.items():
+        if not isinstance(record.get(name), kind):
+            return name
+    settings = record["settings"]
+    missing = [name for name in _DATA_FIELDS if name not in record["data"]]
+    missing += [name for name in _SETTINGS_FIELDS if name not in settings]
+    numeric = [
+        name for name in settings if name in KEYS and KEYS[name].metadata["kind"] in (int, float)
+    ]
+    wrong = [name for name in numeric if not isinstance(settings[name], numbers.Real | None)]
+    return next(iter(missing + wrong), None)
+
+
+def _checked_row(row: Any) -> Row:
+    for name in (*_ROW_FIELDS, metrics.score_name(row)):
+        float(row[name])
+    return row
 
 
 def _line(row: Row) -> bytes:

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxsgd.training.network import mode
+from jaxsgd.training.modes import in_mode
 from jaxsgd.trees import Tree
 
 
@@ -25,7 +25,8 @@ def synflow_score(model: nn.Module, variables: Tree, input_shape: Sequence[int])
 
     def flow(weights: Tree) -> jax.Array:
         ones = jnp.ones((1, *input_shape))
-        logits: Tree = model.apply({**variables, "params": weights}, ones, **mode(model, False))
+        module, flags = in_mode(model, train=False)
+        logits: Tree = module.apply({**variables, "params": weights}, ones, **flags)
         return logits.sum()
 
     # A product of many layers' sums overflows float32.

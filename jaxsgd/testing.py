@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxsgd import trees
 from jaxsgd.devices import split_cpu
 from jaxsgd.distribute import distribute
 from jaxsgd.placement import replicate, spread
@@ -40,7 +42,9 @@ def check_scheme(
     - stays finite, and keeps the shapes and types of its state, so that it compiles once;
     - gives one result under `vmap`, `pmap`, `shard_map`, and with several workers on a device;
     - resumes exactly, in a new program, from its state alone;
-    - counts the bytes of the collectives that really run.
+    - counts the bytes of the collectives that really run;
+    - has training in its result even if a run ends after one step;
+    - gives float32's result on 16-bit leaves, and leaves integer, boolean and empty ones alone.
 
     Call it before JAX has started, so that it can split the CPU into a device for each worker.
     Take enough `steps` for the scheme to communicate.
@@ -65,6 +69,13 @@ def check_scheme(
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected)), "a value is not finite"
     resumed = advance(vmapped(), halfway, steps - steps // 2)
     _compare(resumed, expected, 0, "in a new program; keep everything in me.state")
+
+    params, state = advance(step, first, 1)
+    has_trained = _differ(params, first[0])
+    is_in_result = _differ(tx.result(*tx.close(params, state)), tx.result(*first))
+    lost = "a run that ends inside a round loses its steps; give the scheme a close"
+    assert is_in_result or not has_trained, lost
+    _check_leaves(scheme, workers, optimizer, steps)
 
     def agrees(step: Callable[..., Any], where: str) -> None:
         params, state = advance(step, first, steps)
@@ -96,6 +107,41 @@ def check_scheme(
     padding = 4 * sum(counts[name] for name, (kind, _) in found if kind == "all-to-all")
     counted = bytes_sent(expected[1])
     assert -1e-6 <= real - counted <= padding + 1e-6, f"counted {counted} bytes, but sent {real}"
+
+
+def _check_leaves(
+    scheme: Scheme, workers: int, optimizer: optax.GradientTransformation, steps: int
+) -> None:
+    """Takes each step on a tree of mixed types, and again on its values in float32."""
+    problem, tx = Problem(workers), distribute(optimizer, scheme, workers)
+    types = dict.fromkeys(SHAPES, "float32") | {"kernel": "bfloat16", "stack": "float16"}
+    others = {"count": np.array([7, 2**24 + 1]), "empty": np.zeros((0, 3)), "mask": np.eye(2) > 0}
+
+    def rounded(floats: Tree) -> Tree:
+        return {name: floats[name].astype(dtype) for name, dtype in types.items()}
+
+    def step(carried: Tree, target: Tree) -> Tree:
+        floats, state = carried
+        gradient = rounded(trees.subtract(floats, target))
+        updates, new_state = tx.update(gradient | trees.zeros_like(others), state, floats | others)
+        wide = trees.widen(floats) | others
+        exact, _ = tx.update(trees.widen(gradient) | trees.zeros_like(others), state, wide)
+        params = optax.apply_updates(floats | others, updates)
+        return (rounded(params), new_state), (params, optax.apply_updates(wide, exact))
+
+    def run(target: Tree) -> Tree:
+        start = rounded(jax.tree.map(jnp.asarray, problem.start))
+        carried = start, tx.init(start | others)
+        return jax.lax.scan(lambda carried, _: step(carried, target), carried, length=steps)[1]
+
+    found, exact = jax.device_get(jax.jit(jax.vmap(run, axis_name="workers"))(problem.b))
+    for name, leaf in others.items():
+        assert (found[name] == leaf).all(), f"the {leaf.dtype} leaf {name!r} changed"
+    for name, dtype in types.items():
+        # Not the largest error: where a scheme ranks or takes signs, rounding may tip a few.
+        error = np.quantile(abs(np.float32(found[name]) - exact[name]), 0.9)
+        limit = 4 * float(jnp.finfo(jnp.bfloat16).eps) * abs(exact[name]).max()
+        assert error <= limit, f"the {dtype} leaf is {error:.3g} off float32's result"
 
 
 class Problem:
@@ -154,6 +200,10 @@ def executions() -> Iterator[collections.Counter[str]]:
             yield counts
         trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
         counts.update(e.name for plane in trace.planes for line in plane.lines for e in line.events)
+
+
+def _differ(a: Tree, b: Tree) -> bool:
+    return not all(jax.tree.leaves(jax.tree.map(np.allclose, a, b)))
 
 
 def _types(tree: Tree) -> Any:

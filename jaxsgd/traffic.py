@@ -41,27 +41,27 @@ def bytes_sent(state: Tree) -> int | float:
     A permute costs its payload, an all-reduce 2(N-1)/N of it, and a gather N-1 times it.
 
     Args:
-      state: one worker's optimizer state, or a stack of them.
+      state: one worker's optimizer state, or a stack of them. Several `distribute` in it add up.
     """
-    traffic = _find(state)
-    return _mean(traffic.sent, int(_values(traffic.workers).flat[0]))
+    return sum(_mean(each.sent, int(_values(each.workers).flat[0])) for each in _counters(state))
 
 
 def payload_bytes(state: Tree) -> int | float:
     """The figure that papers quote: a worker's messages alone, without factors or padding."""
-    return _mean(_find(state).payload)
+    return sum(_mean(each.payload) for each in _counters(state))
 
 
 def message_rounds(state: Tree) -> int | float:
     """The messages in a row: 1 for a permute, 2(N-1) for an all-reduce and N-1 for a gather."""
-    return _mean(_find(state).rounds)
+    return sum(_mean(each.rounds) for each in _counters(state))
 
 
-def _find(state: Tree) -> Traffic:
-    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Traffic)):
-        if isinstance(node, Traffic):
-            return node
-    raise UsageError("this state holds no byte counter; pass the state of a `distribute` optimizer")
+def _counters(state: Tree) -> list[Traffic]:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Traffic))
+    counters = [node for node in nodes if isinstance(node, Traffic)]
+    if not counters:
+        raise UsageError("this state holds no byte counter; pass that of a `distribute` optimizer")
+    return counters
 
 
 def _values(field: Tree) -> np.ndarray:
@@ -72,5 +72,6 @@ def _values(field: Tree) -> np.ndarray:
 
 def _mean(counter: Tree, divisor: int = 1) -> int | float:
     words = _values(counter).reshape(-1, 2).tolist()
-    total, divisor = sum(low + (high << 32) for low, high in words), divisor * len(words)
+    total = sum(low + (high << 32) for low, high in words)
+    divisor *= len(words)
     return total / divisor if total % divisor else total // divisor

@@ -1,6 +1,7 @@
 """Arithmetic on pytrees, so that a scheme reads like its equation."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +35,10 @@ def where(condition: jax.Array | bool, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
 
+def same_structure(a: Tree, b: Tree) -> bool:
+    return jax.tree.structure(a) == jax.tree.structure(b)  # type: ignore[operator]
+
+
 def size(a: Tree) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(a))
 
@@ -54,9 +59,72 @@ def pick(tree: Tree, chosen: Sequence[bool]) -> tuple[list[jax.Array], Callable[
     return [leaf for leaf, c in zip(leaves, chosen, strict=True) if c], put_back
 
 
+def is_float(leaf: Any) -> bool:
+    """Whether it holds any real or complex number, as counters, masks and keys do not."""
+    return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
+
+
 def floats(tree: Tree) -> tuple[list[jax.Array], Callable[[Tree], Tree]]:
-    """`pick` for the floating-point leaves: counters and keys are never mixed."""
-    return pick(tree, [jnp.issubdtype(x.dtype, jnp.inexact) for x in jax.tree.leaves(tree)])
+    """`pick` for the leaves that `is_float` holds for."""
+    return pick(tree, list(map(is_float, jax.tree.leaves(tree))))
+
+
+def wide_type(dtype: Any) -> Any:
+    """float32 in place of a narrower floating-point type."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if is_narrow else dtype
+
+
+def widen(a: Tree) -> Tree:
+    def one(leaf: jax.Array) -> jax.Array:
+        wide = wide_type(leaf.dtype)
+        return leaf if wide == leaf.dtype else leaf.astype(wide)
+
+    return jax.tree.map(one, a)
+
+
+def cast_like(a: Tree, like: Tree) -> Tree:
+    return jax.tree.map(lambda x, y: x if x.dtype == y.dtype else x.astype(y.dtype), a, like)
+
+
+def named(tree: Tree) -> dict[str, Any]:
+    """The leaves, by paths such as "params/Dense_0/bias"."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+def without_keys(tree: Tree) -> Tree:
+    """With each random key as the integers that it holds, which NumPy can take."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
+
+
+def from_named(arrays: dict[str, Any], like: Tree) -> Tree:
+    """The inverse of `named(without_keys(like))`."""
+    leaves = [
+        jax.random.wrap_key_data(arrays[name], dtype=old.dtype) if _is_key(old) else arrays[name]
+        for name, old in named(like).items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def fingerprint(arrays: Tree) -> str:
+    """A hash of the types, shapes and values."""
+    digest = hashlib.sha256()
+    for array in jax.tree.leaves(arrays):
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        for piece in pieces(np.atleast_1d(array)):
+            digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]
+
+
+def pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Runs of rows that are small enough to copy: the array may be larger than memory."""
+    rows = max(1, 2**20 // max(1, array[:1].size))
+    return (array[start : start + rows] for start in range(0, len(array), rows))
 
 
 def flatten(tree: Tree) -> jax.Array:

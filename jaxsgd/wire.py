@@ -11,18 +11,21 @@ from jaxsgd import trees
 from jaxsgd.trees import Tree
 
 
-def total(tree: Tree, axis: Hashable) -> Tree:
-    """The sum over `axis`."""
+def total(tree: Tree, axis: Hashable, divisor: int = 1) -> Tree:
+    """The sum over `axis`, divided by `divisor`."""
+
+    def divided(vector: jax.Array) -> jax.Array:
+        return vector if divisor == 1 else vector / divisor
 
     def reduce(vector: jax.Array) -> jax.Array:
         if vector.dtype not in (jnp.float16, jnp.bfloat16):
-            return lax.psum(vector, axis)
+            return divided(lax.psum(vector, axis))
         # An all-reduce would add in 16 bits, or widen bfloat16 on the wire. Its two halves
         # move the same bytes, and let each device add its share in float32.
         count = lax.axis_size(axis)
         shares = jnp.pad(vector, (0, -vector.size % count)).reshape(count, -1)
         mine = _move(lambda bits: lax.all_to_all(bits, axis, 0, 0), shares)
-        summed = mine.sum(0, dtype=jnp.float32).astype(vector.dtype)
+        summed = divided(mine.sum(0, dtype=jnp.float32)).astype(vector.dtype)
         return _move(lambda bits: lax.all_gather(bits, axis, tiled=True), summed)[: vector.size]
 
     return _packed(reduce, tree)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,9 @@ class Workers:
         self.traffic = Traffic.zero(size) if traffic is None else traffic
         self._axis_name = axis_name
         self._trace = get_opaque_trace_state()
+        self._stream: tuple[int, ...] = ()
+        self._widened: dict[int, tuple[jax.Array, Any]] = {}  # by id: the array, its stored type
+        self._rounds_asked: list[tuple[int, int]] | None = None  # a list only while `closing`
 
     @property
     def index(self) -> jax.Array:
@@ -57,11 +60,21 @@ class Workers:
     @property
     def key(self) -> jax.Array:
         """A random key that is new on each step, and the same for all workers."""
-        return self.key_at(self.step)
+        streams = (np.uint32(2**31 + number) for number in self._stream)  # unlike any step
+        root = functools.reduce(jax.random.fold_in, streams, jax.random.key(self._seed))
+        return jax.random.fold_in(root, self.step)
 
-    def key_at(self, step: ArrayLike) -> jax.Array:
-        """The `key` of another step."""
+    def run_key(self, step: ArrayLike) -> jax.Array:
+        """A key for any step, which is the same for all workers and all members of a chain."""
         return jax.random.fold_in(jax.random.key(self._seed), step)
+
+    @contextlib.contextmanager
+    def stream(self, number: int) -> Iterator[None]:
+        """Makes `key` and `own_key` independent of those of any other number. 0 changes nothing."""
+        outer = self._stream
+        self._stream = (*outer, number) if number else outer
+        yield
+        self._stream = outer
 
     @property
     def own_key(self) -> jax.Array:
@@ -74,15 +87,16 @@ class Workers:
 
     def mean(self, tree: Tree) -> Tree:
         """The mean over workers: an all-reduce."""
-        return self._axes.sum(self._count(tree, self._all_reduce, 1), divisor=self.size)
+        tree = jax.tree.map(_as_float, tree)
+        return self._send(self._axes.mean, tree, self._all_reduce, 1)
 
     def broadcast(self, tree: Tree, source: jax.Array | int) -> Tree:
         """The tree of worker `source`, which may change from step to step: a masked all-reduce."""
-        return self._axes.broadcast(self._count(tree, self._all_reduce, 1), source)
+        return self._send(lambda x: self._axes.broadcast(x, source), tree, self._all_reduce, 1)
 
     def gather(self, tree: Tree) -> Tree:
         """Every worker's tree, along a new leading axis: an all-gather."""
-        return self._axes.gather(self._count(tree, self.size - 1, self.size))
+        return self._send(self._axes.gather, tree, self.size - 1, self.size)
 
     def permute(
         self, tree: Tree, sources: Sequence[int] | np.ndarray, needed: np.ndarray | bool = True
@@ -93,7 +107,7 @@ class Workers:
             raise UsageError(f"sources must name each of {self.size} workers once, not {sources}")
         if np.array_equal(sources, everyone):
             return tree
-        return self._axes.permute(self._count(tree, 1, self.size), sources, needed)
+        return self._send(lambda x: self._axes.permute(x, sources, needed), tree, 1, self.size)
 
     def shift(self, tree: Tree, offset: int) -> Tree:
         """For worker i, the tree of worker (i + offset) mod N."""
@@ -113,14 +127,35 @@ class Workers:
         yield
         self.traffic = traffic
 
+    def note_widened(self, wide: Tree, stored: Tree) -> None:
+        """Lets these very arrays travel in the 16 bits that their leaves are `stored` in.
+
+        What a scheme computes from them, such as a sum or a difference, travels as it is.
+        """
+
+        def note(leaf: jax.Array | None, source: Any) -> None:
+            if leaf is not None and jax.typeof(source).dtype.itemsize == 2:
+                self._widened[id(leaf)] = leaf, source.dtype
+
+        jax.tree.map(note, wide, stored, is_leaf=lambda leaf: leaf is None)
+
+    def message_bytes(self, tree: Tree) -> int:
+        """The size of `tree` in any collective but `sum`."""
+        return trees.nbytes(self._narrowed(tree))
+
     def switch(self, index: ArrayLike, branches: Sequence[Callable[[T], T]], value: T) -> T:
         """`branches[index](value)`. Only that branch runs and counts. All must agree on `index`."""
         if len(branches) == 1:
             return branches[0](value)
         self._check_trace()
 
+        outside = jax.tree.leaves(value)
+
         def run(branch: Callable[[T], T], value: T, traffic: Traffic) -> tuple[T, Traffic]:
             self.traffic, self._trace = traffic, get_opaque_trace_state()
+            for outer, inner in zip(outside, jax.tree.leaves(value), strict=True):
+                if id(outer) in self._widened:
+                    self._widened[id(inner)] = inner, self._widened[id(outer)][1]
             value = branch(value)
             return self.own((value, self.traffic))
 
@@ -138,7 +173,25 @@ class Workers:
 
     def due(self, every: int, after: int = 0) -> jax.Array | bool:
         """Whether this step is a multiple of `every`, and later than `after`."""
+        if self._rounds_asked is not None:
+            self._rounds_asked.append((every, after))
+            return self._is_open(every, after)
         return (every == 1 or self.step % every == 0) & (after == 0 or self.step > after)
+
+    def closing(self, action: Callable[[T], T], value: T) -> T:
+        """`action(value)`, where `due` holds for the rounds that this step has left open.
+
+        If none of the rounds that `action` asks about is open, this is `value`.
+        """
+        asked = self._rounds_asked = []
+        with self.uncounted():  # only to hear what it asks; the compiler drops the unused result
+            action(value)
+        any_open: jax.Array | bool = False
+        for every, after in asked:
+            any_open |= self._is_open(every, after)
+        value = self.when(any_open, action, value)
+        self._rounds_asked = None
+        return value
 
     def adjust_payload(self, nbytes: int, times: jax.Array | int = 1) -> None:
         """Adds `nbytes * times` to this worker's `payload_bytes`; negative to leave padding out."""
@@ -148,7 +201,7 @@ class Workers:
     def alone(self) -> "Workers":
         """A group of one on the same step, whose collectives send nothing."""
         single = Workers(1, step=self.step, seed=self._seed)
-        single._axes = Axes(None, 1)
+        single._axes, single._stream = Axes(None, 1), self._stream
         return single
 
     def own(self, tree: T) -> T:
@@ -162,6 +215,19 @@ class Workers:
     @property
     def _all_reduce(self) -> int:
         return 2 * (self.size - 1)
+
+    def _is_open(self, every: int, after: int) -> jax.Array | bool:
+        return every != 1 and (self.step % every != 0) & (self.step > after)
+
+    def _send(self, collective: Callable[[Tree], Tree], tree: Tree, hops: int, pieces: int) -> Tree:
+        tree = jax.tree.map(jnp.asarray, tree)
+        return trees.cast_like(collective(self._count(self._narrowed(tree), hops, pieces)), tree)
+
+    def _narrowed(self, tree: Tree) -> Tree:
+        def narrow(leaf: jax.Array) -> jax.Array:
+            return leaf.astype(self._widened[id(leaf)][1]) if id(leaf) in self._widened else leaf
+
+        return jax.tree.map(narrow, tree)
 
     def _count(self, tree: Tree, hops: int, pieces: int) -> Tree:
         """Counts a message, and returns it. In each hop, all workers send `pieces` of its size."""
@@ -180,3 +246,9 @@ class Workers:
                 "bytes cannot be counted inside a scheme's own lax.cond, scan, jit or vmap; "
                 "branch with workers.when or workers.switch"
             )
+
+
+def _as_float(leaf: ArrayLike) -> jax.Array:
+    """The mean of counts or flags is seldom a whole number."""
+    leaf = jnp.asarray(leaf)
+    return leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf.astype(float)

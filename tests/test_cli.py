@@ -1,13 +1,16 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import jaxsgd
 from jaxsgd import registry
 from jaxsgd.cli import main
-from jaxsgd.config import KEYS, Settings, read_config, shipped_configs
-from jaxsgd.training.plan import make_plan
+from jaxsgd.config import KEYS, Settings
+from jaxsgd.config_files import read_config, shipped_configs
+from jaxsgd.training.planning import make_plan
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,14 +28,25 @@ def test_main_py_trains_and_says_what_it_did(tmp_path):
 
 def test_help_lists_keys_configs_and_names(capsys):
     assert main(["--help"]) == 0
-    text = capsys.readouterr().out
-    assert [n for n in [*KEYS, *shipped_configs(), *registry.names()] if n not in text] == []
+    words = set(re.findall(r"\w+", capsys.readouterr().out))
+    assert {*KEYS, *shipped_configs(), *registry.names()} - words == set()
+
+
+def test_epochs_on_the_command_line_replace_a_configs_steps(tmp_path):
+    (tmp_path / "mine.py").write_text("def get_config(): return {'steps': 99, 'model': 'mlp(())'}")
+    assert (
+        main([f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run", "--config.epochs=1"])
+        == 0
+    )
+    assert jaxsgd.load(tmp_path / "run").metrics[-1]["step"] == 6
 
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_makes_a_plan(name):
     config = read_config(name)
-    config.dataset, config.data_dir = "digits", None
+    is_text = "transformer" in config.model
+    config.dataset, config.data_dir = ROOT / "README.md" if is_text else "digits", None
+    config.image_size = None if is_text else 16
     assert make_plan(Settings.from_config(config)).stepper.size == config.workers
 
 
@@ -59,7 +73,10 @@ def test_every_shipped_config_makes_a_plan(name):
         ("--config.scheme=gossip(circulant((0, 2)))", "does not connect 8 workers"),
         ("--config.optimizer=sgd(0.1)", "would ignore the learning_rate key"),
         ("--config.optimizer=sgd(momentum='high')", "optimizer=\"sgd(momentum='high')\""),
-        ("--config.optimizer=lbfgs", "optimizer='lbfgs'"),
+        ("--config.optimizer=lbfgs", "gives an optimizer only gradients"),
+        ("--config.model=linear", "choose from alexnet, cnn, mlp, resnet18"),
+        ("--config.schedule=step", "choose from constant, cosine, piecewise"),
+        ("--config.scheme=gossip(hub())", "choose from circulant, complete"),
         ("--config.schedule=cosine(warmup=500)", "warmup must be a number in [0, 1)"),
         ("--config.model=cnn", "needs images of at least 16x16, not 8x8; set image_size"),
         ("--config.dataset=cifar", "did you mean 'cifar10'?"),

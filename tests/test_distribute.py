@@ -104,3 +104,12 @@ def test_importing_starts_no_backend_and_needs_no_trainer():
     )
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ, text=True)
     assert output == "3\n"
+
+
+def test_the_bytes_of_two_distributed_optimizers_add_up():
+    each = jaxsgd.distribute(optax.sgd(0.1), jaxsgd.allreduce(), 2)
+    tx = optax.partition({"a": each, "b": each}, {"a": "a", "b": "b"})
+    params = {"a": jnp.ones(10), "b": jnp.ones(1000)}
+    params, state = jaxsgd.replicate((params, tx.init(params)), 2)
+    _, state = jax.vmap(tx.update, axis_name="workers")(params, state, params)
+    assert jaxsgd.bytes_sent(state) == jaxsgd.payload_bytes(state) == 4040

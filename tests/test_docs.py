@@ -52,7 +52,7 @@ def test_every_key_and_name_is_documented():
     names = [
         n for kind, family in registry.families().items() if kind != "optimizers" for n in family
     ]
-    assert [name for name in [*KEYS, *names] if f"`{name}" not in text] == []
+    assert {*KEYS, *names} - set(re.findall(r"`(\w+)[`(]", text)) == set()
 
 
 def test_the_diffs_are_those_of_the_examples():

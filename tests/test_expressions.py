@@ -22,13 +22,14 @@ from tests.support.table import SCHEMES, build
     ],
 )
 def test_every_spelling_gives_one_object_and_one_text(setting):
-    assert choose(setting) == (jaxsgd.gossip(jaxsgd.ring(), every=4), "gossip(ring(), every=4)")
+    expected = jaxsgd.gossip(jaxsgd.ring(), every=4), "gossip(ring(), every=4)", False
+    assert choose(setting) == expected
 
 
 @pytest.mark.parametrize("setting", [*map(build, SCHEMES), "mlp((3,))", "piecewise({0.5: 0.1})"])
 def test_written_text_reads_back(setting):
-    written = choose(setting).text
-    assert "#" not in written
+    _, written, is_users = choose(setting)
+    assert not is_users
     assert choose(written).text == written
 
 
@@ -70,9 +71,8 @@ def test_a_registered_name(monkeypatch):
     class quiet(jaxsgd.Scheme):
         level: int = 1
 
-    scheme, text = choose("chain(quiet(level=2), local)")
-    assert scheme == jaxsgd.chain(quiet(2), jaxsgd.local())
-    assert text.startswith("chain(quiet(level=2), local())  # code ")
-    assert choose(scheme).text == text
+    scheme = jaxsgd.chain(quiet(2), jaxsgd.local())
+    expected = scheme, "chain(quiet(level=2), local())", True
+    assert choose("chain(quiet(level=2), local)") == choose(scheme) == expected
     with pytest.raises(ValueError, match="built-in"):
         jaxsgd.register(quiet, "ring")

@@ -13,15 +13,13 @@ from jaxsgd.errors import check_choice
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
-_FLOAT16_LIMIT = 32768.0
-
 
 @dataclasses.dataclass(frozen=True)
 class cast(Compressor):
     """Sends each value in 16 bits, in an all-reduce: 2d bytes.
 
-    Values are divided by N before they are rounded, so that their sum cannot overflow, and are
-    added in float32. For float16 they are first clipped to +-32768.
+    They are added in float32, so that any number of workers can average any values that the type
+    holds. A finite value beyond its range is sent as the largest that it has.
 
     Args:
       dtype: "float16" or "bfloat16".
@@ -35,21 +33,18 @@ class cast(Compressor):
         check_choice("dtype", self.dtype, "float16", "bfloat16")
 
     def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
-        return self._round(values, 1), state
+        largest = float(jnp.finfo(self.dtype).max)
 
-    def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
-        return jax.tree.map(lambda short, leaf: short.astype(leaf.dtype), message, like)
-
-    def exchange(self, values: Tree, state: Tree, workers: Workers) -> Exchange:
-        share = self._round(values, workers.size)
-        own = trees.scale(self.decode(share, values, workers), workers.size)
-        return Exchange(self.decode(workers.sum(share), values, workers), own, state)
-
-    def _round(self, values: Tree, divisor: int) -> Tree:
-        def one(leaf: jax.Array) -> jax.Array:
-            if self.dtype == "float16":
-                leaf = jnp.clip(leaf, -_FLOAT16_LIMIT, _FLOAT16_LIMIT)
-            return (leaf / divisor).astype(self.dtype)
+        def shorten(leaf: jax.Array) -> jax.Array:
+            return jnp.where(jnp.isinf(leaf), leaf, leaf.clip(-largest, largest)).astype(self.dtype)
 
         # XLA may otherwise skip a rounding that is followed by a widening.
-        return lax.optimization_barrier(jax.tree.map(one, values))
+        return lax.optimization_barrier(jax.tree.map(shorten, values)), state
+
+    def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
+        return trees.cast_like(message, like)
+
+    def exchange(self, values: Tree, state: Tree, workers: Workers) -> Exchange:
+        message, _ = self.encode(values, state, workers)
+        mean, own = (self.decode(x, values, workers) for x in (workers.mean(message), message))
+        return Exchange(mean, own, state)

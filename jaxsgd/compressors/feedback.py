@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxsgd import trees
 from jaxsgd.compressors.base import Compressor
@@ -40,14 +39,8 @@ def average(
     values = values if residual is None else trees.add(values, residual)
     mean, own, state = compressor.exchange(values, memory.compressor, workers)
     if residual is not None:
-        # A bad gradient shows in the mean. Kept here, it would spoil every later step too.
-        left = jax.tree.map(_if_finite, trees.subtract(values, own))
-        residual = compressor.limit(left, memory.compressor, workers)
+        residual = compressor.limit(trees.subtract(values, own), memory.compressor, workers)
     return mean, Memory(residual, state)
-
-
-def _if_finite(leaf: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(leaf), leaf, 0)
 
 
 def metrics(compressor: Compressor | None, memory: Memory) -> dict[str, jax.Array]:

@@ -63,13 +63,13 @@ class powersgd(Compressor):
         return workers.mean(tree)
 
     def _shrinks(self, leaf: jax.Array) -> bool:
-        if leaf.ndim < 2 or not leaf.size:
+        if leaf.ndim < 2:
             return False
         return 2 * self.rank * (leaf.size // leaf.shape[-1] + leaf.shape[-1]) < leaf.size
 
 
 def _matrix(leaf: jax.Array) -> jax.Array:
-    return leaf.reshape(-1, leaf.shape[-1]).astype(jnp.promote_types(leaf.dtype, jnp.float32))
+    return leaf.reshape(-1, leaf.shape[-1])
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

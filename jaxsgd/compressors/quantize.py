@@ -4,11 +4,10 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxsgd import trees
 from jaxsgd.compressors.base import Compressor
-from jaxsgd.compressors.bits import pack, padded, unpack
+from jaxsgd.compressors.bits import pack, padded, unfused, unpack
 from jaxsgd.errors import check_choice
 from jaxsgd.shuffling import uniform
 from jaxsgd.trees import Tree
@@ -36,7 +35,7 @@ class quantize(Compressor):
         check_choice("bits", self.bits, 2, 4, 8)
 
     def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
-        vector, top = lax.optimization_barrier(trees.flatten(values)), self._top_level
+        vector, top = unfused(trees.flatten(values)), self._top_level
         runs = padded(vector, _RUN).reshape(-1, _RUN)
         step = abs(runs).max(1, keepdims=True) / top
         exact = runs / jnp.where(step > 0, step, 1)
@@ -51,7 +50,7 @@ class quantize(Compressor):
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
         (step, packed), size = message, trees.size(like)
-        codes = lax.optimization_barrier(padded(unpack(packed, self.bits, size), _RUN))
+        codes = unfused(padded(unpack(packed, self.bits, size), _RUN))
         levels = codes.reshape(-1, _RUN).astype(step.dtype) - self._top_level
         return trees.unflatten((step * levels).ravel()[:size], like)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsgd.compressors.bits import join, padded
+from jaxsgd.compressors.bits import join, padded, unfused
 
 
 def slots(fraction: float, size: int) -> int:
@@ -38,7 +38,7 @@ def _cut(rows: jax.Array, count: int) -> jax.Array:
         trial = cut | (1 << (top - done)).astype(cut.dtype)
         # Adding rows first is several times faster on a CPU than one long reduction.
         columns = functools.reduce(operator.add, [(row >= trial).astype(np.int32) for row in rows])
-        return jnp.where(lax.optimization_barrier(columns).sum() >= count, trial, cut)
+        return jnp.where(unfused(columns).sum() >= count, trial, cut)
 
     return lax.fori_loop(0, top + 1, refine, jnp.zeros_like(rows[0, 0]))
 

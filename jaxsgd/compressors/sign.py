@@ -25,7 +25,7 @@ class sign(Compressor):
 
     def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
         return [
-            (abs(leaf).sum() / max(leaf.size, 1), pack(leaf.ravel() >= 0, 1, np.uint8))
+            (abs(leaf).sum() / leaf.size, pack(leaf.ravel() >= 0, 1, np.uint8))
             for leaf in jax.tree.leaves(values)
         ], state
 

@@ -1,10 +1,10 @@
 """Decoded data sets, kept on disk so that a second start only maps them into memory."""
 
-import dataclasses
 import hashlib
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -12,9 +12,9 @@ import filelock
 import numpy as np
 import platformdirs
 
-from jaxsgd.data.dataset import Dataset, Split
+from jaxsgd.data.dataset import FACTS, Dataset, Split
 
-_DECODER_VERSION = 1  # raise it when the same files would decode to other arrays
+_DECODER_VERSION = 2  # raise it when the same files would decode to other arrays
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test")
 
 
@@ -23,17 +23,15 @@ def cache_folder() -> Path:
 
 
 def cached(source: str, files: Iterable[str | Path], decode: Callable[[], Dataset]) -> Dataset:
-    """`decode()`, unless it has run before and none of `files` has come, gone or changed."""
+    """`decode()`, unless its result is here undamaged, and none of `files` has changed."""
     home = cache_folder() / "decoded" / _hash([source])
     entry = home / _hash([str(_DECODER_VERSION), *map(_stamp, files)])
     home.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(home.with_suffix(".lock")):
-        try:
-            return _read(entry)
-        except (OSError, ValueError, EOFError):  # absent, or cut short
+        if not _is_whole(entry):
             dataset = decode()
-        shutil.rmtree(home, ignore_errors=True)
-        _write(entry, dataset)
+            shutil.rmtree(home, ignore_errors=True)
+            _write(entry, dataset)
         return _read(entry)
 
 
@@ -50,8 +48,24 @@ def _write(entry: Path, dataset: Dataset) -> None:
     entry.mkdir(parents=True)
     for name, array in zip(_ARRAYS, (*dataset.train, *dataset.test), strict=True):
         np.save(entry / f"{name}.npy", array)
-    facts = {f.name: getattr(dataset, f.name) for f in dataclasses.fields(dataset)[2:]}
-    (entry / "facts.json").write_text(json.dumps(facts))  # last: it marks the entry as whole
+    (entry / "facts.json").write_text(json.dumps({name: getattr(dataset, name) for name in FACTS}))
+    (entry / "checksum").write_bytes(_checksum(entry))
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        return (entry / "checksum").read_bytes() == _checksum(entry)
+    except FileNotFoundError:
+        return False
+
+
+def _checksum(entry: Path) -> bytes:
+    checksum = 0
+    for name in ("facts.json", *(f"{name}.npy" for name in _ARRAYS)):
+        with (entry / name).open("rb") as file:
+            while piece := file.read(2**20):
+                checksum = zlib.crc32(piece, checksum)
+    return b"%08x" % checksum
 
 
 def _read(entry: Path) -> Dataset:

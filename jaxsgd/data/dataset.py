@@ -1,16 +1,18 @@
 """A data set in memory."""
 
 import dataclasses
-import hashlib
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxsgd import trees
 from jaxsgd.errors import UsageError
 from jaxsgd.trees import Tree
+
+FACTS = ("classes", "mean", "deviation", "fingerprint", "is_text")
 
 
 class Split(NamedTuple):
@@ -26,10 +28,41 @@ class Split(NamedTuple):
     def take(self, rows: Any) -> "Split":
         return jax.tree.map(lambda array: array[rows], self)
 
+    def like(self, examples: int) -> "Split":
+        """The shapes of a batch, and its types once JAX has it."""
+
+        def kind(array: np.ndarray) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+            return jax.ShapeDtypeStruct((examples, *array.shape[1:]), dtype)
+
+        return jax.tree.map(kind, self)
+
+
+class Hole(NamedTuple):
+    """An example that holds NaN or infinity, as a batch."""
+
+    where: str
+    batch: Split
+    is_trained_on: bool
+
+
+class Subset:
+    """Some rows of an array, read only when asked for: the array may be larger than memory."""
+
+    def __init__(self, array: np.ndarray, rows: np.ndarray) -> None:
+        self._array, self._rows = array, rows
+        self.shape, self.ndim, self.dtype = (len(rows), *array.shape[1:]), array.ndim, array.dtype
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self._array[self._rows[index]]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Training and test examples.
+    """Training and test examples. There may be no test examples.
 
     Attributes:
       classes: the label that each class index stands for.
@@ -44,6 +77,7 @@ class Dataset:
     deviation: list[float] | None
     fingerprint: str
     is_text: bool = False
+    holes: tuple[Hole, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Dataset of {self.train.size:,} training and {self.test.size:,} test examples>"
@@ -53,23 +87,38 @@ class Dataset:
         """Of one example's inputs."""
         return jax.tree.map(lambda array: array.shape[1:], self.train.inputs)
 
+    @property
+    def target_shape(self) -> Tree:
+        return jax.tree.map(lambda array: array.shape[1:], self.train.targets)
+
     def facts(self) -> dict[str, Any]:
         """All but the examples, as JSON values."""
-        facts = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)[2:]}
+        facts = {name: getattr(self, name) for name in FACTS}
         return {**facts, "shapes": [x.shape[1:] for x in jax.tree.leaves(self.train.inputs)]}
 
-    def validating(self, fraction: float) -> "Dataset":
-        """With that share of the training examples in place of the test set, whatever the seed."""
+    def kept_for_training(self, validation: float) -> np.ndarray:
+        """Whether each training example stays one when that share is held out, on any seed."""
         size = self.train.size
         rows = np.arange(size) if self.is_text else np.random.default_rng(0).permutation(size)
-        kept, held = map(np.sort, np.split(rows, [size - max(1, round(fraction * size))]))
-        return dataclasses.replace(self, train=self.train.take(kept), test=self.train.take(held))
+        kept = np.ones(size, bool)
+        kept[rows[size - max(1, round(validation * size)) :]] = False
+        return kept
+
+    def validating(self, kept: np.ndarray) -> "Dataset":
+        """With the training examples that are not `kept` in place of the test set."""
+
+        def subset(rows: np.ndarray) -> Split:
+            return jax.tree.map(lambda x: x[rows] if x.ndim == 1 else Subset(x, rows), self.train)
+
+        train, test = subset(np.flatnonzero(kept)), subset(np.flatnonzero(~kept))
+        holes = tuple(hole for hole in self.holes if hole.is_trained_on)
+        return dataclasses.replace(self, train=train, test=test, holes=holes)
 
 
 def labelled(x_train: np.ndarray, y_train: Any, x_test: np.ndarray, y_test: Any) -> Dataset:
     """A data set for classification, from inputs with channels last and labels of any kind."""
     for split, inputs, labels in [("training", x_train, y_train), ("test", x_test, y_test)]:
-        if len(inputs) != len(labels) or not len(inputs):
+        if len(inputs) != len(labels) or not len(x_train):
             raise UsageError(
                 f"the {split} split has {len(inputs):,} examples and {len(labels):,} labels; "
                 "it needs one label for each example, and at least one"
@@ -81,22 +130,26 @@ def labelled(x_train: np.ndarray, y_train: Any, x_test: np.ndarray, y_test: Any)
         )
     classes, train_targets, test_targets = number_classes(np.asarray(y_train), np.asarray(y_test))
     train, test = Split(x_train, train_targets), Split(x_test, test_targets)
-    return Dataset(train, test, classes, *moments(x_train), fingerprint((train, test)))
+    return Dataset(train, test, classes, *moments(x_train), trees.fingerprint((train, test)))
 
 
-def fingerprint(arrays: Tree) -> str:
-    digest = hashlib.sha256()
-    for array in jax.tree.leaves(arrays):
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        for piece in _pieces(np.atleast_1d(array)):
-            digest.update(np.ascontiguousarray(piece).view(np.uint8).data)
-    return digest.hexdigest()[:16]
+def check_same_scale(train: np.ndarray, test: np.ndarray, cure: str) -> None:
+    """Refuses a split whose typical example is far beyond all of the other's: 255 against 1."""
+    if min(train.size, test.size) < 16 or {train.dtype.kind, test.dtype.kind} <= set("biu"):
+        return
 
+    def peaks(inputs: np.ndarray) -> np.ndarray:
+        """The largest magnitude in each of some examples."""
+        sample = inputs[:: max(1, min(len(inputs) // 16, inputs.size // 2**20))]
+        magnitudes = np.nan_to_num(abs(sample.astype(complex)), posinf=0)
+        return magnitudes.reshape(len(sample), -1).max(1)
 
-def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Runs of rows that are small enough to copy: the array may be larger than memory."""
-    rows = max(1, 2**20 // max(1, array[:1].size))
-    return (array[start : start + rows] for start in range(0, len(array), rows))
+    first, second = peaks(train), peaks(test)
+    low, high = sorted((first, second), key=np.median)
+    if np.median(high) > 8 * low.max() > 0:
+        raise UsageError(
+            f"training inputs reach {first.max():g} and test inputs {second.max():g}; {cure}"
+        )
 
 
 def moments(inputs: np.ndarray) -> tuple[list[float], list[float]]:
@@ -104,7 +157,7 @@ def moments(inputs: np.ndarray) -> tuple[list[float], list[float]]:
     channels = inputs.shape[-1]
     centre = inputs[:16].reshape(-1, channels).mean(0, dtype=np.float64)
     first, second = np.zeros((2, channels))
-    for piece in _pieces(inputs):
+    for piece in trees.pieces(inputs):
         values = np.ascontiguousarray(piece.reshape(-1, channels).T) - centre[:, None]
         first += values.sum(1)
         second += np.einsum("cn,cn->c", values, values)

@@ -1,34 +1,34 @@
 """Folders of images: `train/<class>/<image>` and `test/<class>/<image>`."""
 
+import collections
 import os
-import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from jaxsgd.data.cache import cached
 from jaxsgd.data.dataset import Dataset, labelled
+from jaxsgd.data.files import IMAGE, TEST_NAMES, TRAIN_NAMES, is_visible, kind_by_name, walk
 from jaxsgd.errors import UsageError
 
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-_TRAIN_NAMES = ("train", "training")
-# HEIC is here although Pillow cannot read it: such a photo must be named, not skipped.
-_SUFFIX = re.compile(r"\.(avif|bmp|gif|heic|jfif|jpe?g|p[bgp]m|png|tiff?|webp)\s*$", re.IGNORECASE)
+Labels = dict[str, str]  # each image file, and the name of its class
 
 
 def is_image_folder(folder: Path) -> bool:
-    return any(child.name.strip().lower() in _TRAIN_NAMES for child in _subfolders(folder))
+    return _split_folder(folder, TRAIN_NAMES) is not None
 
 
-def has_images(folder: Path) -> bool:
-    return any(_SUFFIX.search(name) for _, _, names in os.walk(folder) for name in names)
+def has_classes(folder: Path) -> bool:
+    """Whether images lie in several folders of its training split, or of its own."""
+    home = _split_folder(folder, TRAIN_NAMES) or folder
+    return sum(any(map(_is_image, walk(child))) for child in _subfolders(home)) > 1
 
 
 def read_folder(folder: Path, image_size: int | None) -> Dataset:
-    train, test = _split(folder, _TRAIN_NAMES), _split(folder, TEST_NAMES)
+    train, test = _splits(folder)
     files = [*train, *test]
 
     def decode() -> Dataset:
@@ -43,7 +43,7 @@ def read_image(file: str | Path) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8 bits, on white where it is transparent."""
     try:
         with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
+            image = _upright(stored)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UsageError(f"cannot read the image {file} ({error}); replace or remove it") from None
     if image.mode == "F":
@@ -53,6 +53,14 @@ def read_image(file: str | Path) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _upright(stored: Image.Image) -> Image.Image:
+    """Turned by a copy with no other tag, since Pillow fails to write some of those back."""
+    image, tag = stored.copy(), ExifTags.Base.Orientation
+    image.info = {key: stored.info[key] for key in stored.info.keys() & {"transparency"}}
+    image.getexif()[tag] = stored.getexif().get(tag, 1)
+    return ImageOps.exif_transpose(image)
 
 
 def stack(images: Iterator[Image.Image], names: Sequence[str], size: int | None) -> np.ndarray:
@@ -83,20 +91,56 @@ def _resized(image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
     return np.asarray(image.resize(shape, Image.Resampling.BILINEAR))
 
 
-def _split(folder: Path, names: Sequence[str]) -> dict[str, str]:
-    """Each image file and its class, from the first of `names` that has any."""
-    for name in names:
-        found = [child for child in _subfolders(folder) if child.name.strip().lower() == name]
-        if len(found) > 1:
-            raise UsageError(f"{found[0]} and {found[1]} are both the {name} split; keep one")
-        classes = _subfolders(found[0]) if found else []
-        if files := {file: label.name for label in classes for file in _images(label)}:
-            return files
-    raise UsageError(
-        f"found no images in {folder / names[0]}/<class>/; an image folder holds "
-        "train/<class>/<image> and test/<class>/<image> (or val in place of test). "
-        "For a named data set's own files, give its name as dataset and the folder as data_dir"
-    )
+def _splits(folder: Path) -> tuple[Labels, Labels]:
+    """The training images, and those of the first held-out split that has labels, if one does."""
+    held_out = [found for name in TEST_NAMES if (found := _split_folder(folder, [name]))]
+    home = _split_folder(folder, TRAIN_NAMES) or folder
+    train = _labels(home)
+    if not train or (home == folder and (held_out or len(set(train.values())) < 2)):
+        raise UsageError(
+            f"found no images in {folder / 'train'}/<class>/; an image folder holds "
+            "train/<class>/<image> and test/<class>/<image> (or val in place of test). "
+            "For a named data set's own files, give its name as dataset and the folder as data_dir"
+        )
+    classes = set(map(_plain, train.values()))
+
+    def has_labels(split: Labels) -> bool:
+        """Images without labels are often kept in one folder, such as test/images/."""
+        names = set(map(_plain, split.values()))
+        return len(names) > 1 or bool(names & classes)
+
+    test = next(filter(has_labels, map(_labels, held_out)), {})
+    _check_no_clients(home, train, test)
+    return train, test
+
+
+def _check_no_clients(home: Path, train: Labels, test: Labels) -> None:
+    """Refuses train/<client>/<class>/<image>, in which clients would be taken for classes."""
+    inner: dict[str, set[str]] = collections.defaultdict(set)  # the folders in each supposed class
+    for file in train:
+        outer, *between, _ = file.removeprefix(f"{home}{os.sep}").split(os.sep)
+        inner[_plain(outer)].update(map(_plain, between[:1]))
+    uses = collections.Counter(name for names in inner.values() for name in names)
+    directly_in = {_plain(os.path.basename(os.path.dirname(file))) for file in test}
+    are_classes = bool(directly_in & inner.keys())
+    are_shared = len(uses) > 1 and max(uses.values()) > 1
+    is_tested = len(uses) > 1 and bool(set(map(_plain, test.values())) & uses.keys())
+    if (are_shared or is_tested) and not are_classes:
+        raise UsageError(
+            f"{home} looks like <client>/<class>/<image>, and jaxsgd does not read clients from "
+            "folders; lay it out as <class>/<image>, or use from_arrays with your own Partition"
+        )
+
+
+def _split_folder(folder: Path, names: Sequence[str]) -> Path | None:
+    found = [child for child in _subfolders(folder) if _plain(child.name) in names]
+    if len(found) > 1:
+        raise UsageError(f"{found[0]} and {found[1]} are both the {names[0]} split; keep one")
+    return found[0] if found else None
+
+
+def _labels(split: Path) -> Labels:
+    return {file: label.name for label in _subfolders(split) for file in _images(label)}
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -105,16 +149,15 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _images(folder: Path) -> list[str]:
-    files = []
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        subfolders[:] = filter(is_visible, subfolders)
-        images = (n for n in names if is_visible(n) and _SUFFIX.search(n))
-        files += [os.path.join(parent, name) for name in images]
-    return sorted(files, key=_order)
+    return sorted(filter(_is_image, walk(folder)), key=_order)
 
 
-def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+def _is_image(file: str) -> bool:
+    return kind_by_name(file) == IMAGE
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def _order(path: str | Path) -> tuple[str, str]:

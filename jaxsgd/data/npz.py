@@ -1,5 +1,6 @@
 """`.npz` files that hold `x_train`, `y_train`, `x_test` and `y_test`."""
 
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -7,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from jaxsgd.data.cache import cached
-from jaxsgd.data.dataset import Dataset, labelled
-from jaxsgd.data.images import TEST_NAMES
+from jaxsgd.data.dataset import Dataset, check_same_scale, labelled
+from jaxsgd.data.files import TEST_NAMES
 from jaxsgd.errors import UsageError
 
 
@@ -34,19 +35,31 @@ def _decode(file: Path) -> Dataset:
             f"cannot read {file} ({error}); save arrays of numbers or str, "
             "not of Python objects, with numpy.savez"
         ) from None
-    test = next((name for name in TEST_NAMES if f"x_{name}" in arrays), "test")
-    names = ["x_train", "y_train", f"x_{test}", f"y_{test}"]
     try:
-        if missing := [name for name in names if name not in arrays]:
-            raise UsageError(f"it lacks {', '.join(missing)}, and holds {', '.join(arrays)}")
-        x_train, x_test = (_inputs(name, arrays[name]) for name in names[::2])
-        y_train, y_test = (_labels(name, arrays[name]) for name in names[1::2])
-        if x_train.size and x_test.size:
-            _check_same_scale(x_train, x_test)
-        common = np.result_type(x_train, x_test)
-        return labelled(x_train.astype(common), y_train, x_test.astype(common), y_test)
+        return _dataset(arrays)
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from None
+
+
+def _dataset(arrays: dict[str, np.ndarray]) -> Dataset:
+    if missing := [name for name in ("x_train", "y_train") if name not in arrays]:
+        raise UsageError(f"it lacks {', '.join(missing)}, and holds {', '.join(arrays)}")
+    if ignored := [name for name in arrays if re.search("client|user|weight", name)]:
+        raise UsageError(
+            f"{ignored[0]} would be ignored, since jaxsgd reads no clients or weights from a file; "
+            "leave it out, or use from_arrays with a Partition or a loss of your own"
+        )
+    x_train, y_train = _split("train", arrays)
+    test = next((name for name in TEST_NAMES if {f"x_{name}", f"y_{name}"} <= arrays.keys()), None)
+    x_test, y_test = _split(test, arrays) if test else (x_train[:0], y_train[:0])
+    check_same_scale(x_train, x_test, "scale both splits alike")
+    common = np.result_type(x_train, x_test)
+    return labelled(x_train.astype(common), y_train, x_test.astype(common), y_test)
+
+
+def _split(name: str, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    x, y = f"x_{name}", f"y_{name}"
+    return _inputs(x, arrays[x]), _labels(y, arrays[y])
 
 
 def _inputs(name: str, inputs: np.ndarray) -> np.ndarray:
@@ -63,16 +76,10 @@ def _inputs(name: str, inputs: np.ndarray) -> np.ndarray:
     return channels_last(narrow if np.array_equal(narrow, inputs) else wide)
 
 
-def _check_same_scale(train: np.ndarray, test: np.ndarray) -> None:
-    low, high = sorted((train, test), key=lambda inputs: float(inputs.max()))
-    if high.dtype == np.uint8 and low.dtype != np.uint8 and high.max() > 8 * abs(low).max():
-        raise UsageError(
-            f"training inputs reach {train.max():g} and test inputs {test.max():g}; "
-            "scale both splits alike"
-        )
-
-
 def _labels(name: str, labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind == "f" and not np.isfinite(labels).all():
+        row = np.argwhere(~np.isfinite(labels))[0, 0]
+        raise UsageError(f"{name}[{row}] holds NaN or infinity; drop such examples")
     if labels.ndim == 2 and 1 in labels.shape:
         is_one_hot_row = labels.shape[1] > 1 and _is_one_hot(labels)
         labels = labels if is_one_hot_row else labels.ravel()
@@ -80,12 +87,12 @@ def _labels(name: str, labels: np.ndarray) -> np.ndarray:
         return labels.argmax(1)
     if labels.ndim == 1 and labels.dtype.kind in "SU":
         return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
-    numbers = labels.ndim == 1 and labels.dtype.kind in "biuf" and np.isfinite(labels).all()
+    numbers = labels.ndim == 1 and labels.dtype.kind in "biuf"
     if numbers and (labels == labels.astype(np.int64)).all():
         return labels.astype(np.int64)
     raise UsageError(
         f"{name} ({labels.dtype}, shape {labels.shape}) does not give one class for each example; "
-        "use whole numbers, text, or one-hot rows"
+        "use whole numbers, text or one-hot rows, or for other targets, from_arrays with a loss"
     )
 
 

@@ -96,6 +96,34 @@ class dirichlet(Partition):
         return shares
 
 
+def deal(partition: Partition, labels: np.ndarray, clients: int, seed: int) -> list[np.ndarray]:
+    """`partition.split`, once its shares are known to be indices of examples."""
+    shares = list(map(np.asarray, partition.split(labels, clients, np.random.default_rng(seed))))
+    if len(shares) != clients or not all(share.size for share in shares):
+        raise UsageError(f"it must give each of the {clients} clients at least one example")
+    for share in {id(share): share for share in shares}.values():
+        if share.ndim != 1 or share.dtype.kind not in "iu":
+            raise UsageError(
+                f"each share must be a list of indices, not {share.dtype} of shape {share.shape}; "
+                "np.flatnonzero gives those of a mask"
+            )
+        if share.min() < 0 or share.max() >= len(labels):
+            raise UsageError(
+                f"it deals indices from {share.min()} to {share.max()}, "
+                f"but there are {len(labels):,} training examples"
+            )
+    return shares
+
+
+def among_kept(shares: list[np.ndarray], kept: np.ndarray) -> list[np.ndarray]:
+    """Shares of all examples, as shares of those that are `kept`."""
+    position = np.cumsum(kept) - 1
+    shares = [position[share[kept[share]]] for share in shares]
+    if empty := [client for client, share in enumerate(shares) if not share.size]:
+        raise UsageError(f"all of client {empty[0]}'s examples are held out; lower validation")
+    return shares
+
+
 def _check_labels(labels: np.ndarray, pieces: int, noun: str) -> None:
     if labels.ndim != 1 or labels.dtype.kind == "f":
         raise UsageError("it needs one class label for each example; use iid()")

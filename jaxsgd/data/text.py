@@ -1,40 +1,99 @@
 """Text, as bytes for a language model to predict."""
 
+import json
+import re
 from pathlib import Path
 
 import numpy as np
 
-from jaxsgd.data.dataset import Dataset, Split, fingerprint
-from jaxsgd.data.images import is_visible
+from jaxsgd import trees
+from jaxsgd.data.dataset import Dataset, Split
+from jaxsgd.data.files import TEST_NAMES, TEXT, TRAIN_NAMES, kind_by_content
 from jaxsgd.errors import UsageError
 
-_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _HELD_OUT = 0.1
+_SPLIT_NAME = re.compile(rf"(?<![a-z])({'|'.join(TRAIN_NAMES + TEST_NAMES)})(?![a-z])")
+_ABOUT_THE_DATA = ("readme", "license", "licence", "copying")
 
 
-def text_files(folder: Path) -> list[Path]:
-    files = (file for file in folder.rglob("*") if file.suffix.strip().lower() in _SUFFIXES)
-    shown = (f for f in files if f.is_file() and all(map(is_visible, f.relative_to(folder).parts)))
-    return sorted(shown, key=lambda file: str(file).casefold())
+def is_about_the_data(file: Path) -> bool:
+    return file.name.strip().lower().startswith(_ABOUT_THE_DATA)
 
 
-def read_text(files: list[Path], context: int) -> Dataset:
-    """Windows of `context` bytes, each with its next bytes. The last tenth is for testing."""
+def read_text(files: list[Path], context: int, folder: Path | None = None) -> Dataset:
+    """Windows of `context` bytes, each with its next bytes.
+
+    Unless the files of `folder` are named after their splits, the last tenth is for testing.
+    """
+    files = sorted(files, key=lambda file: str(file).casefold())
+    train_files, test_files = _splits(files, folder) if folder else (files, [])
+    if test_files:
+        train, test = _windows(train_files, context, 1), _windows(test_files, context, 1)
+        fingerprint = trees.fingerprint((train, test))
+    else:
+        whole = _windows(train_files, context, 10)
+        cut = whole.size - round(_HELD_OUT * whole.size)
+        train, test = whole.take(slice(cut)), whole.take(slice(cut, None))
+        fingerprint = trees.fingerprint(whole)
+    return Dataset(train, test, list(range(256)), None, None, fingerprint, is_text=True)
+
+
+def _splits(files: list[Path], folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files to train on and to test on. With a test split, a validation split is left out."""
+    by_name: dict[str, list[Path]] = {}
+    patterns: dict[str, set[str]] = {}  # what is left of each split's file names
+    for file in files:
+        top = file.relative_to(folder).parts[0].strip().lower()
+        name = next(iter(_SPLIT_NAME.findall(top)), "")
+        by_name.setdefault(name, []).append(file)
+        patterns.setdefault(name, set()).add(
+            re.sub(r"[\W\d_]", "", Path(top).stem.replace(name, ""))
+        )
+
+    # Names such as wiki.train.txt and wiki.test.txt go together; the_last_train.txt is a book.
+    trained = set().union(*(patterns.get(name, ()) for name in TRAIN_NAMES))
+    held_out = [name for name in TEST_NAMES if trained & patterns.get(name, set())]
+    if not held_out:
+        return files, []
+    train = [file for name in TRAIN_NAMES for file in by_name.get(name, [])]
+    others = [file for file in by_name.get("", []) if not is_about_the_data(file)]
+    if _size(others) > _size(train):
+        raise UsageError(
+            f"{train[0].name} and {by_name[held_out[0]][0].name} in {folder} look like splits, but "
+            f"most of the text is in other files, such as {others[0].name}; "
+            "move those out, or rename the two"
+        )
+    return train, by_name[held_out[0]]
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
+def _windows(files: list[Path], context: int, least: int) -> Split:
     tokens = np.frombuffer(b"\n".join(map(_read, files)), np.uint8)
     windows = (len(tokens) - 1) // context
-    if windows < 10:
+    if windows < least:
         raise UsageError(
-            f"{files[0]} has {len(tokens):,} bytes of text, too few for ten windows of "
-            f"context={context}; give more text, or lower context"
+            f"{files[0]} has {len(tokens):,} bytes of text, and context={context} needs "
+            f"{least * context + 1:,}; give more text, or lower context"
         )
-    whole = Split(*(tokens[start:][: windows * context].reshape(-1, context) for start in (0, 1)))
-    cut = windows - round(_HELD_OUT * windows)
-    train, test = whole.take(slice(cut)), whole.take(slice(cut, None))
-    return Dataset(train, test, list(range(256)), None, None, fingerprint(whole), is_text=True)
+    return Split(*(tokens[start:][: windows * context].reshape(-1, context) for start in (0, 1)))
 
 
 def _read(file: Path) -> bytes:
-    text = file.read_text("utf-8-sig", "surrogateescape")
+    """As UTF-8 with one line feed after each line, however an editor has saved it."""
+    with file.open("rb") as stream:
+        encoding = json.detect_encoding(stream.read(4))  # UTF-8, 16 or 32, by its byte order mark
+    try:
+        text = file.read_text(encoding)
+    except UnicodeError:
+        raise UsageError(f"{file} is not UTF-8 text; if it is text, save it as UTF-8") from None
     if "\0" in text:
-        raise UsageError(f"{file} is neither UTF-8 text nor an .npz file; save it as one of them")
-    return text.encode("utf-8", "surrogateescape")
+        raise UsageError(f"{file} is not text: it holds NUL bytes; give text, images or an .npz")
+    if file.suffix.lower() != ".text" and (kind := kind_by_content(text)) != TEXT:
+        raise UsageError(
+            f"{file} holds {kind}, which jaxsgd does not read; load it yourself and use "
+            "from_arrays, or to model it as running text, end its name in .text"
+        )
+    return f"{text.rstrip()}\n".encode()

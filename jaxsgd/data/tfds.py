@@ -9,7 +9,8 @@ from PIL import Image
 
 from jaxsgd.data.cache import cached
 from jaxsgd.data.dataset import Dataset, labelled
-from jaxsgd.data.images import TEST_NAMES, stack
+from jaxsgd.data.files import TEST_NAMES
+from jaxsgd.data.images import stack
 from jaxsgd.errors import UsageError, first_line
 
 

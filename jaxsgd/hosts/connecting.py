@@ -11,7 +11,7 @@ from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
 from jaxsgd.errors import UsageError, check_whole, first_line
-from jaxsgd.hosts import lifeline, messages
+from jaxsgd.hosts import cluster, lifeline, messages
 
 _FROZEN_SECONDS = 3600  # that a process may be suspended; `lifeline` finds a dead one much sooner
 
@@ -46,7 +46,7 @@ def connect(
             "TPU pods, give --coordinator=HOST:PORT --processes=P --process_id=I"
         ) from None
     family, address = _own_address(str(distributed.global_state.coordinator_address))
-    lifeline.attach(family, address)
+    lifeline.attach(family, address, messages.receive)
     _listen_on(address)
 
 
@@ -92,7 +92,7 @@ def _own_address(coordinator: str) -> tuple[socket.AddressFamily, str]:
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # this picks a route, and sends nothing
         own = probe.getsockname()[0]
-    addresses = messages.share(own)
+    addresses = cluster.introduce("address", own)
     if len({ipaddress.ip_address(other).is_loopback for other in addresses}) > 1:
         raise UsageError(
             f"{coordinator} is a loopback address on some hosts only; "
@@ -103,6 +103,6 @@ def _own_address(coordinator: str) -> tuple[socket.AddressFamily, str]:
 
 def _listen_on(address: str) -> None:
     """Left alone, Gloo listens wherever the machine's name leads: often to loopback, or nowhere."""
-    collectives = _jax.make_gloo_tcp_collectives(messages.client(), hostname=address)
+    collectives = _jax.make_gloo_tcp_collectives(cluster.client(), hostname=address)
     factory = functools.partial(xla_bridge.make_cpu_client, collectives=collectives)
     xla_bridge.register_backend_factory("cpu", factory, fail_quietly=False)

@@ -1,37 +1,65 @@
-"""Ending all processes, with the reason, when one fails or is lost.
+"""Each process's connection to process 0: it carries messages, and ends all when one is lost.
 
-Each process keeps an idle connection to process 0. The operating system closes it when a process
-dies, and probes it when a machine falls silent; a host that is only slow is left alone.
+The operating system closes it when a process dies, or when its machine falls silent. A process that
+is only slow or suspended is named, and waited for.
 """
 
 import atexit
 import contextlib
+import json
 import os
+import select
 import socket
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import cluster
 
-_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
+_BEAT_SECONDS = 5.0
+_QUIET_SECONDS = 15.0  # after which a process is named
 _GRACE_SECONDS = 1.0
-_FAREWELL = "\n"
+_LOST_MS = 70_000  # for which a machine may leave a beat unacknowledged
+_MESSAGE, _FAILURE, _FAREWELL, _BEAT = "m", "f", "e", "b"  # the first letter of a line
+
 _lines: list[socket.socket] = []
+_sending = threading.Lock()
 _ending = threading.Lock()
 
 
-def attach(family: socket.AddressFamily, address: str) -> None:
-    """`address` is this host's own."""
-    if messages.index() == 0:
-        with socket.create_server((address, 0), family=family, backlog=messages.count()) as server:
-            messages.share(server.getsockname()[:2])
-            for _ in range(1, messages.count()):
-                _watch(server.accept()[0])
+def attach(family: socket.AddressFamily, address: str, receive: Callable[[str], None]) -> None:
+    """`address` is this host's own. `receive` is given each message that another has sent."""
+    peers = []
+    if cluster.index() == 0:
+        with socket.create_server((address, 0), family=family, backlog=cluster.count()) as server:
+            cluster.introduce("lifeline", json.dumps(server.getsockname()[:2]))
+            for _ in range(1, cluster.count()):
+                _lines.append(server.accept()[0])
+                peers.append(int.from_bytes(_lines[-1].recv(4, socket.MSG_WAITALL)))
     else:
-        _watch(socket.create_connection(tuple(messages.share(None)[0])))
+        hub = json.loads(cluster.introduce("lifeline", "null")[0])
+        _lines.append(socket.create_connection(tuple(hub)))
+        _lines[0].sendall(cluster.index().to_bytes(4))
+        peers.append(0)
+    for line, peer in zip(_lines, peers, strict=True):
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _LOST_MS)
+        threading.Thread(target=_listen, args=(line, peer, receive), daemon=True).start()
+    threading.Thread(target=_beat, daemon=True).start()
     atexit.register(_take_leave)
+
+
+def send(message: str) -> None:
+    """One line of text: from process 0 to all others, and from any other to process 0."""
+    _send(_MESSAGE, message)
+
+
+def fail(reason: str, status: int) -> NoReturn:
+    """Says why, tells the others, and exits without JAX's shutdown, which would wait for them."""
+    _end(reason, f"process {cluster.index()} stopped: {reason}", status)
 
 
 def _take_leave() -> None:
@@ -41,43 +69,53 @@ def _take_leave() -> None:
     _send(_FAREWELL)
 
 
-def fail(reason: str, status: int) -> NoReturn:
-    """Says why, tells the others, and exits without JAX's shutdown, which would wait for them."""
-    _end(reason, f"process {messages.index()} stopped: {reason}", status)
-
-
 def _end(reason: str, for_others: str, status: int) -> NoReturn:
     _ending.acquire()  # and never released: the first reason is the one to give
     sys.stdout.flush()
     print(f"error: {reason}", file=sys.stderr, flush=True)
-    _send(f"{for_others}\n")
-    if messages.index() == 0:
+    _send(_FAILURE, for_others)
+    if cluster.index() == 0:
         time.sleep(2 * _GRACE_SECONDS)  # once it is gone, JAX aborts the others without a word
     os._exit(status)
 
 
-def _watch(line: socket.socket) -> None:
-    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name in _KEEPALIVE.keys() & dir(socket):
-        line.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
-    _lines.append(line)
-    peer = line.getpeername()[0]
+def _listen(line: socket.socket, peer: int, receive: Callable[[str], None]) -> None:
+    address = line.getpeername()[0]
+    reason = f"lost a host ({address}); the same commands resume the run"
+    with contextlib.suppress(OSError):
+        for heard in _heard(line, f"process {peer} ({address})"):
+            kind, text = heard[:1], heard[1:]
+            if kind == _MESSAGE:
+                receive(text)
+            elif kind == _FAREWELL:
+                return
+            elif kind == _FAILURE:
+                time.sleep(_GRACE_SECONDS)  # this process may be about to find the fault itself
+                reason = text
+                break
+    _end(reason, reason, status=1)
 
-    def listen() -> None:
-        heard = ""
-        with contextlib.suppress(OSError):
-            heard = line.makefile(encoding="utf-8", errors="replace").readline()
-        if heard == _FAREWELL:
+
+def _heard(line: socket.socket, peer: str) -> Iterator[str]:
+    """Each line of text, until the connection closes."""
+    unfinished = b""
+    while True:
+        if not select.select([line], [], [], _QUIET_SECONDS)[0]:
+            print(f"Waiting for {peer}, which is silent", file=sys.stderr, flush=True)
+        if not (received := line.recv(2**16)):
             return
-        if heard:
-            time.sleep(_GRACE_SECONDS)  # this process may be about to find the same fault itself
-        reason = heard.strip() or f"lost a host ({peer}); the same commands resume the run"
-        _end(reason, reason, status=1)
-
-    threading.Thread(target=listen, daemon=True).start()
+        *whole, unfinished = (unfinished + received).split(b"\n")
+        yield from (text.decode(errors="replace") for text in whole)
 
 
-def _send(text: str) -> None:
-    for line in _lines:
-        with contextlib.suppress(OSError):
-            line.sendall(text.encode())
+def _beat() -> None:
+    while True:
+        time.sleep(_BEAT_SECONDS)
+        _send(_BEAT)
+
+
+def _send(kind: str, text: str = "") -> None:
+    with _sending:
+        for line in _lines:
+            with contextlib.suppress(OSError):
+                line.sendall(f"{kind}{text}\n".encode(errors="replace"))

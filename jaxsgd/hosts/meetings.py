@@ -1,14 +1,11 @@
 """Pausing all processes after the same step, although they do not talk between steps."""
 
 import collections
-import contextlib
 import itertools
 import threading
 from concurrent.futures import Future
 
-import jax
-
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import cluster, messages
 
 
 class Meetings:
@@ -23,12 +20,12 @@ class Meetings:
         self._called: collections.deque[Future[tuple[int, int]]] = collections.deque()
         self._topic = messages.fresh_topic()
         self._listener = threading.Thread(target=self._listen, daemon=True)
-        if messages.count() > 1:
+        if cluster.count() > 1:
             self._listener.start()
 
     def call(self, reason: int) -> None:
         if not self._called:
-            if messages.count() == 1:
+            if cluster.count() == 1:
                 self._answer(0, reason)
             else:
                 messages.post(f"{self._topic}/call/{self._held}", reason)
@@ -50,17 +47,16 @@ class Meetings:
 
     def close(self) -> None:
         """Call this once all processes have left their loops."""
-        if messages.count() > 1:
+        if cluster.count() > 1:
             for number in (self._held, self._held + 1):
                 messages.post(f"{self._topic}/call/{number}", None)
             self._listener.join()
 
     def _listen(self) -> None:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # a lost host is reported elsewhere
-            for number in itertools.count():
-                if (reason := messages.wait_for(f"{self._topic}/call/{number}")) is None:
-                    return
-                self._answer(number, reason)
+        for number in itertools.count():
+            if (reason := messages.wait_for(f"{self._topic}/call/{number}")) is None:
+                return
+            self._answer(number, reason)
 
     def _answer(self, number: int, reason: int) -> None:
         meeting: Future[tuple[int, int]] = Future()

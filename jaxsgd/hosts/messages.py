@@ -1,43 +1,50 @@
-"""Small messages between processes, through the coordinator. A lone process needs none."""
+"""Small messages between processes, which process 0 passes on. A lone process needs none.
 
-import contextlib
+They go over the `lifeline`. JAX's coordinator follows a message with a ping, and aborts the run if
+a process is suspended for a minute before it has answered.
+"""
+
 import itertools
 import json
+import threading
 from typing import Any
 
-import jax
-from jax._src import distributed  # its key-value store has no public name
+from jaxsgd.hosts import lifeline
+from jaxsgd.hosts.cluster import count, index
 
-_FOREVER_MS = 2**40  # `lifeline` finds a lost host, so a slow one may take as long as it needs
 _numbers = itertools.count()
-
-
-def client() -> Any:
-    return distributed.global_state.client
-
-
-def count() -> int:
-    """The number of processes. Unlike `jax.process_count`, this starts no backend."""
-    return distributed.global_state.num_processes
-
-
-def index() -> int:
-    return distributed.global_state.process_id
+_board: dict[str, str] = {}  # each topic's value, as JSON
+_arrived = threading.Condition()
 
 
 def fresh_topic() -> str:
     """A name that is the same on all processes, as long as they ask in the same order."""
-    return f"jaxsgd/{next(_numbers)}"
+    return str(next(_numbers))
 
 
 def post(topic: str, value: Any) -> None:
     """Leaves a JSON value, unless somebody has left one already."""
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        client().key_value_set(topic, json.dumps(value))
+    message = f"{topic} {json.dumps(value)}"
+    if index() == 0:
+        receive(message)
+    else:
+        lifeline.send(message)
+
+
+def receive(message: str) -> None:
+    topic, value = message.split(" ", 1)
+    with _arrived:
+        if topic not in _board:
+            if index() == 0:
+                lifeline.send(message)
+            _board[topic] = value
+            _arrived.notify_all()
 
 
 def wait_for(topic: str) -> Any:
-    return json.loads(client().blocking_key_value_get(topic, _FOREVER_MS))
+    with _arrived:
+        _arrived.wait_for(lambda: topic in _board)
+        return json.loads(_board[topic])
 
 
 def share(value: Any, topic: str | None = None) -> list[Any]:

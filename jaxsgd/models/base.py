@@ -1,27 +1,33 @@
 """What the built-in models share."""
 
 import dataclasses
+import math
 from typing import Any
 
 import flax.linen as nn
 import jax
 
-from jaxsgd.errors import UsageError
+from jaxsgd.errors import UsageError, check_channels_last
 
 
 class Classifier(nn.Module):
-    """A model that ends in `classes` outputs. Unless that is set, the trainer counts the data's."""
+    """A model that gives `classes` outputs for each example, or outputs of that shape.
 
-    classes: int | None = dataclasses.field(default=None, kw_only=True)
+    Unless it is set, the trainer takes it from the targets.
+    """
+
+    classes: int | tuple[int, ...] | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.nowrap
     def head(self, x: jax.Array) -> jax.Array:
-        return nn.Dense(self.classes or 10)(x)
+        shape = self.classes if isinstance(self.classes, tuple) else (self.classes or 10,)
+        return nn.Dense(math.prod(shape))(x).reshape(*x.shape[:-1], *shape)
 
     def check_images(self, x: jax.Array, least: int = 1) -> None:
         name = type(self).__name__
         if x.ndim != 4:
             raise UsageError(f"model {name!r} needs images, not shape {x.shape[1:]}; use mlp()")
+        check_channels_last(f"model {name!r}", x.shape[1:])
         if min(x.shape[1:3]) < least:
             raise UsageError(
                 f"model {name!r} needs images of at least {least}x{least}, not "

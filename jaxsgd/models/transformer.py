@@ -1,5 +1,7 @@
 """A decoder-only transformer: Vaswani et al., "Attention Is All You Need", 2017."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jaxsgd.models.base import Classifier
 class transformer(Classifier):
     """Predicts each next token, with pre-normalised blocks and rotary positions."""
 
+    classes: int | None = dataclasses.field(default=None, kw_only=True)  # the vocabulary's size
     width: int = 128
     depth: int = 2
     heads: int = 4

@@ -4,21 +4,19 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from jaxsgd import metrics, runs
+from jaxsgd import identity, metrics
 from jaxsgd.errors import UsageError
 from jaxsgd.metrics import Row
+from jaxsgd.reports.index import STUDY_FILE, Index
 from jaxsgd.runs import RunFolder
-
-STUDY_FILE = "study.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """One run. Its status is "finished", "diverged" or "unfinished"."""
+    """One run. Its status is "finished", "stopped" by its callback, "diverged" or "unfinished"."""
 
     record: Row
     rows: list[Row]
@@ -30,8 +28,13 @@ class Stored:
         folder = RunFolder(path)
         record, rows = folder.record(), folder.rows()
         status = "diverged" if folder.divergence() else "unfinished"
-        ended = metrics.has_ended(rows, record["steps"])
-        return cls(record, rows, "finished" if ended else status, folder.topologies())
+        if metrics.has_ended(rows, record["steps"]):
+            status = "finished" if rows[-1]["step"] == record["steps"] else "stopped"
+        return cls(record, rows, status, folder.topologies())
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("finished", "stopped")
 
     @property
     def settings(self) -> Row:
@@ -62,13 +65,14 @@ class Entry:
 
     @property
     def finished(self) -> list[Stored]:
-        return [run for run in self.runs if run.status == "finished"]
+        return [run for run in self.runs if run.has_ended]
 
     @property
     def status(self) -> str:
         statuses = [run.status for run in self.runs or self.trials.values()]
-        bad = [f"{statuses.count(s)} {s}" for s in ("diverged", "unfinished") if s in statuses]
-        return ", ".join(bad) or "finished"
+        unusual = [s for s in ("stopped", "diverged", "unfinished") if s in statuses]
+        usual = "finished" if self.runs else "no final run" if self.trials else "not started"
+        return ", ".join(f"{statuses.count(status)} {status}" for status in unusual) or usual
 
     def curve(self, name: str) -> np.ndarray:
         """A figure as (seed, row), over the finished runs, or the others if none has finished."""
@@ -97,10 +101,12 @@ def read_entries(folders: Sequence[Path]) -> list[Entry]:
     """From studies, runs, and folders of either."""
     entries: list[Entry] = []
     loose: dict[Path, Stored] = {}
+    studies: set[Path] = set()
 
     def visit(folder: Path) -> None:
         if (folder / STUDY_FILE).is_file():
-            entries.extend(_read_study(folder))
+            entries.extend([] if folder.resolve() in studies else _read_study(folder))
+            studies.add(folder.resolve())
         elif (folder / "checkpoints").is_dir() or (folder / "metrics.jsonl").is_file():
             loose[folder.resolve()] = Stored.read(folder)
         else:
@@ -110,39 +116,47 @@ def read_entries(folders: Sequence[Path]) -> list[Entry]:
     for folder in folders:
         found = len(entries) + len(loose)
         visit(folder)
-        if found == len(entries) + len(loose) and folder.resolve() not in loose:
+        if found == len(entries) + len(loose) and folder.resolve() not in {*loose, *studies}:
             raise UsageError(f"found no run in {folder}; give a run's or a study's workdir")
     return entries + _group(list(loose.values()))
 
 
 def _read_study(folder: Path) -> list[Entry]:
-    try:
-        listed = json.loads((folder / STUDY_FILE).read_bytes())["entries"]
-    except (ValueError, KeyError):
-        raise UsageError(f"{folder / STUDY_FILE} is damaged; run the study again") from None
-    return [
-        Entry(
-            entry["label"],
-            [Stored.read(folder / path) for path in entry["runs"]],
-            {text: Stored.read(folder / path) for text, path in entry["trials"].items()},
-            entry["chosen"],
-        )
-        for entry in listed
-    ]
+    """A run is listed before it starts, so its folder may not be there."""
+    entries = []
+    for listing in Index.read(folder).listings.values():
+        there = [name for name in listing.folders if RunFolder(folder / name).has_run()]
+        stored = {name: Stored.read(folder / name) for name in there}
+        seeds = [stored[name] for name in listing.runs if name in stored]
+        trials = {text: stored[name] for text, name in listing.trials.items() if name in stored}
+        entries.append(Entry(listing.label, seeds, trials, listing.chosen))
+    return entries
 
 
 def _group(stored: list[Stored]) -> list[Entry]:
     """Each label is the scheme, and whatever else tells its runs from the others."""
-    groups: dict[str, tuple[dict[str, Any], list[Stored]]] = {}
+    groups: dict[str, dict[int, Stored]] = {}
     for run in stored:
-        identity = {k: v for k, v in runs.identity(run.record).items() if k != "seed"}
-        groups.setdefault(json.dumps(identity, sort_keys=True), (identity, []))[1].append(run)
-    identities = [identity for identity, _ in groups.values()]
-    keys = sorted({key for identity in identities for key in identity} - {"scheme"})
-    varying = [key for key in keys if len({identity.get(key) for identity in identities}) > 1]
+        seeds = groups.setdefault(json.dumps(_apart_from_seed(run), sort_keys=True), {})
+        seed = run.settings.get("seed", 0)
+        if seed not in seeds or len(run.rows) > len(seeds[seed].rows):  # a copy is no further seed
+            seeds[seed] = run
+    identities = list(map(json.loads, groups))
+    keys = sorted({key for own in identities for key in own} - {"scheme"})
+    varying = [key for key in keys if len({own.get(key) for own in identities}) > 1]
+    some_are_tested = any(not run.settings.get("validation") for run in stored)
 
-    def label(run: Stored) -> str:
-        shown = {**run.settings, "steps": run.record["steps"]}
-        return ", ".join([shown["scheme"], *(f"{key}={shown.get(key)}" for key in varying)])
+    def entry(members: list[Stored]) -> Entry:
+        record = members[0].record
+        shown = {**record["settings"], **record.get("jax_options", {}), "steps": record["steps"]}
+        label = ", ".join([shown["scheme"], *(f"{key}={shown.get(key)}" for key in varying)])
+        if some_are_tested and shown.get("validation"):  # trials, whose scores do not compare
+            return Entry(label, [], {f"seed={run.settings['seed']}": run for run in members})
+        return Entry(label, members)
 
-    return [Entry(label(members[0]), members) for _, members in groups.values()]
+    return [entry(list(seeds.values())) for seeds in groups.values()]
+
+
+def _apart_from_seed(run: Stored) -> Row:
+    whole = identity.identity(run.record)
+    return {key: value for key, value in whole.items() if key not in ("seed", "shares")}

@@ -82,7 +82,7 @@ def _sweep(entries: Sequence[Entry]) -> str:
         return ""
 
     def cell(entry: Entry, text: str) -> str:
-        if (trial := entry.trials.get(text)) is None or trial.status != "finished":
+        if (trial := entry.trials.get(text)) is None or not trial.has_ended:
             return trial.status if trial else ""
         score = format_score(trial.column("score")[-1], score_name(trial.rows[-1]))
         return f"{score} (chosen)" if text == entry.chosen else score

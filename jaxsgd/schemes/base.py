@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxsgd import trees
+from jaxsgd.momentum import Momentum
 from jaxsgd.topologies.base import Topology, everyone
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
@@ -18,6 +19,9 @@ from jaxsgd.workers import Workers
 class Replica:
     """What one worker holds during a step.
 
+    x, g and u hold real numbers of 32 bits or more, whatever the user's types. Where the user has
+    an integer, boolean or empty leaf, they have None.
+
     Attributes:
       params: its parameters, x.
       optimizer_state: the state of its base optimizer.
@@ -25,16 +29,18 @@ class Replica:
       gradient: g, which the base optimizer is given after `on_gradient`.
       update: u, which is added to x after `before_update`.
       client_size: the number of examples that its client has.
-      fresh_optimizer_state: the base optimizer's `init`.
+      statistics: in the trainer, the model's running statistics, such as BatchNorm's.
+      momentum: finds and resets the momentum in `optimizer_state`.
     """
 
     params: Tree
     optimizer_state: Tree
-    fresh_optimizer_state: Callable[[Tree], Tree] = dataclasses.field(metadata={"static": True})
+    momentum: Momentum = dataclasses.field(metadata={"static": True})
     state: Tree = ()
     gradient: Tree = None
     update: Tree = None
     client_size: Tree = 1
+    statistics: Tree = None
 
     def replace(self, **changes: Any) -> "Replica":
         return dataclasses.replace(self, **changes)
@@ -42,12 +48,16 @@ class Replica:
     def mixed(self, mix: Callable[[Tree], Tree], momentum: bool = False) -> "Replica":
         """Applies `mix` to the parameters and, if asked, in the same message to the momentum.
 
-        Momentum is the optimizer's floating-point state: Adam's moments too, never a counter.
+        Momentum is what the optimizer keeps for each parameter: Adam's moments too, but never a
+        counter, a schedule's state or gradients that are being accumulated.
         """
-        values, put_back = trees.floats((self.params, self.optimizer_state if momentum else None))
-        params, state = put_back(mix(values))
-        mixed = self.replace(params=params)
-        return mixed.replace(optimizer_state=state) if momentum else mixed
+        params, with_params = trees.floats(self.params)
+        if not momentum:
+            return self.replace(params=with_params(mix(params)))
+        moments, with_moments = self.momentum.pick(self.optimizer_state)
+        mixed = mix(params + trees.widen(moments))
+        state = with_moments(trees.cast_like(mixed[len(params) :], moments))
+        return self.replace(params=with_params(mixed[: len(params)]), optimizer_state=state)
 
 
 class Scheme:
@@ -73,6 +83,16 @@ class Scheme:
         """Acts on the new parameters and momentum."""
         return me
 
+    def close(self, me: Replica, workers: Workers) -> Replica:
+        """Brings all training into the result, when a run ends after `workers.step`.
+
+        By default, a scheme with a `result` of its own runs `after_update` once more if a round is
+        open, and `workers.due` then holds for that round.
+        """
+        if not self.owns("result"):
+            return me
+        return workers.closing(lambda me: self.after_update(me, workers), me)
+
     def active(self, me: Replica, workers: Workers) -> jax.Array | bool:
         """Whether this worker trains on this step. An idle one keeps everything."""
         return True
@@ -87,6 +107,10 @@ class Scheme:
     def result(self, me: Replica) -> Tree:
         """The parameters whose mean over workers is the trained model."""
         return me.params
+
+    def weight(self, me: Replica) -> jax.Array | int:
+        """What this worker has counted for in the result. Its statistics count for as much."""
+        return 1
 
     def metrics(self, me: Replica) -> dict[str, jax.Array]:
         """Figures for the metric rows, which show their mean over workers."""
@@ -104,7 +128,7 @@ class Scheme:
         return np.concatenate([t.links(size) for t in self.topologies(size)] or [everyone(size)])
 
     def owns(self, hook: str) -> bool:
-        """Whether it has a "result" or a "client" of its own."""
+        """Whether it has a hook of its own, such as "result", "client" or "close"."""
         return getattr(type(self), hook) is not getattr(Scheme, hook)
 
     @property

@@ -24,7 +24,7 @@ class Composite(Scheme, abc.ABC):
     def parts(self) -> tuple[Scheme, ...]: ...
 
     def init(self, me: Replica, workers: Workers) -> Tree:
-        return tuple(part.init(me, workers) for part in self.parts())
+        return tuple(part.init(me, workers) for part in self._in_streams(workers))
 
     def on_gradient(self, me: Replica, workers: Workers) -> Replica:
         return self._phase("on_gradient", me, workers)
@@ -35,13 +35,22 @@ class Composite(Scheme, abc.ABC):
     def after_update(self, me: Replica, workers: Workers) -> Replica:
         return self._phase("after_update", me, workers)
 
+    def close(self, me: Replica, workers: Workers) -> Replica:
+        return self._phase("close", me, workers)
+
     def active(self, me: Replica, workers: Workers) -> jax.Array | bool:
-        votes = (part.active(view, workers) for part, view in self._views(me))
+        pairs = zip(self._in_streams(workers), self._views(me), strict=True)
+        votes = [part.active(view, workers) for part, (_, view) in pairs]
         return functools.reduce(operator.and_, votes)
 
     def client(self, me: Replica, workers: Workers) -> jax.Array:
-        owner, view = self._owner("client", me)
-        return owner.client(view, workers)
+        pairs = zip(self._in_streams(workers), self._views(me), strict=True)
+        clients = [part.client(view, workers) for part, (_, view) in pairs if part.owns("client")]
+        return clients[0] if clients else workers.index
+
+    def weight(self, me: Replica) -> jax.Array | int:
+        owner, view = self._owner("weight", me)
+        return owner.weight(view)
 
     def result(self, me: Replica) -> Tree:
         owner, view = self._owner("result", me)
@@ -67,6 +76,12 @@ class Composite(Scheme, abc.ABC):
     def owns(self, hook: str) -> bool:
         return any(part.owns(hook) for part in self.parts())
 
+    def _in_streams(self, workers: Workers) -> Iterator[Scheme]:
+        """Each part, while the random keys of `workers` are that part's own."""
+        for position, part in enumerate(self.parts()):
+            with workers.stream(position):
+                yield part
+
     def _views(self, me: Replica) -> Iterator[tuple[Scheme, Replica]]:
         for part, state in zip(self.parts(), me.state or itertools.repeat(None), strict=False):
             yield part, me.replace(state=state)
@@ -76,7 +91,7 @@ class Composite(Scheme, abc.ABC):
 
     def _phase(self, phase: str, me: Replica, workers: Workers) -> Replica:
         states = list(me.state)
-        for position, part in enumerate(self.parts()):
+        for position, part in enumerate(self._in_streams(workers)):
             me = getattr(part, phase)(me.replace(state=states[position]), workers)
             states[position] = me.state
         return me.replace(state=tuple(states))
@@ -86,7 +101,7 @@ class Composite(Scheme, abc.ABC):
 class chain(Composite):
     """Runs each phase of its members from left to right. The base optimizer still runs once.
 
-    Each member keeps its own state and round number, and their bytes add up.
+    Each member has its own state, round number and random draws, and their bytes add up.
     """
 
     members: tuple[Scheme, ...]

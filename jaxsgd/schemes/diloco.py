@@ -1,6 +1,7 @@
 """Local training with an outer optimizer."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,9 @@ class Fragment(NamedTuple):
     shared: Shared
     memory: feedback.Memory
     pending: Tree  # the outer gradient while it is on its way; None without a delay
+
+
+Part = tuple[list[jax.Array], Fragment]  # a worker's leaves in a fragment, and its state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,32 +74,25 @@ class diloco(Scheme):
         return [fragment(trees.pick(me.params, chosen)[0]) for chosen in self._deal(me.params)]
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
-        mix = (0.5 if self.delay else 0) if self.mix is None else self.mix
+        def advance(part: Part, since_first: jax.Array) -> Part:
+            age = since_first % self.every
+            if not self.delay:
+                return workers.when(age == 0, lambda p: self._round(p, workers), part)
+            part = workers.when(age == 0, lambda p: self._send(p, workers), part)
+            return workers.when((since_first > 0) & (age == self.delay), self._apply, part)
 
-        def send(held: tuple[Tree, Fragment]) -> tuple[Tree, Fragment]:
-            leaves, (shared, memory, _) = held
-            drift = trees.subtract(shared.model, leaves)
-            gradient, memory = feedback.average(self.compressor, drift, memory, workers)
-            sent = leaves, Fragment(shared, memory, gradient)
-            return sent if self.delay else apply(sent)
+        return self._each_fragment(advance, me, workers)
 
-        def apply(held: tuple[Tree, Fragment]) -> tuple[Tree, Fragment]:
-            leaves, (shared, memory, gradient) = held
-            shared = shared.stepped(gradient, self.outer)
-            pulled = trees.add(trees.scale(shared.model, 1 - mix), leaves, mix)
-            leaves = pulled if mix else shared.model
-            return leaves, Fragment(shared, memory, gradient if self.delay else None)
-
-        params, fragments = me.params, []
-        for number, (chosen, fragment) in enumerate(zip(self._deal(params), me.state, strict=True)):
-            leaves, put_back = trees.pick(params, chosen)
-            since = workers.step - (number + 1) * self.every // self.fragments
-            held = workers.when(since % self.every == 0, send, (leaves, fragment))
+    def close(self, me: Replica, workers: Workers) -> Replica:
+        def close(part: Part, since_first: jax.Array) -> Part:
+            age = since_first % self.every
             if self.delay:
-                held = workers.when((since > 0) & (since % self.every == self.delay), apply, held)
-            params = put_back(held[0])
-            fragments.append(held[1])
-        return me.replace(params=params, state=fragments)
+                on_its_way = (since_first >= 0) & (age < self.delay)
+                part = workers.when(on_its_way, self._apply, part)
+            is_open = (age != 0) & (workers.step > 0)
+            return workers.when(is_open, lambda p: self._round(p, workers), part)
+
+        return self._each_fragment(close, me, workers)
 
     def result(self, me: Replica) -> Tree:
         model = me.params
@@ -106,6 +103,36 @@ class diloco(Scheme):
     def metrics(self, me: Replica) -> dict[str, jax.Array]:
         figures = [feedback.metrics(self.compressor, fragment.memory) for fragment in me.state]
         return jax.tree.map(lambda *values: sum(values) / len(values), *figures)
+
+    def _each_fragment(
+        self, action: Callable[[Part, jax.Array], Part], me: Replica, workers: Workers
+    ) -> Replica:
+        """`action` is also given the steps since the fragment was first sent; before that, < 0."""
+        params, fragments = me.params, []
+        for number, (chosen, fragment) in enumerate(zip(self._deal(params), me.state, strict=True)):
+            leaves, put_back = trees.pick(params, chosen)
+            since_first = workers.step - (number + 1) * self.every // self.fragments
+            leaves, fragment = action((leaves, fragment), since_first)
+            params = put_back(leaves)
+            fragments.append(fragment)
+        return me.replace(params=params, state=fragments)
+
+    def _round(self, part: Part, workers: Workers) -> Part:
+        return self._apply(self._send(part, workers))
+
+    def _send(self, part: Part, workers: Workers) -> Part:
+        leaves, (shared, memory, _) = part
+        drift = trees.subtract(shared.model, leaves)
+        gradient, memory = feedback.average(self.compressor, drift, memory, workers)
+        return leaves, Fragment(shared, memory, gradient)
+
+    def _apply(self, part: Part) -> Part:
+        leaves, (shared, memory, gradient) = part
+        shared = shared.stepped(gradient, self.outer)
+        mix = (0.5 if self.delay else 0) if self.mix is None else self.mix
+        pulled = trees.add(trees.scale(shared.model, 1 - mix), leaves, mix)
+        leaves = pulled if mix else shared.model
+        return leaves, Fragment(shared, memory, gradient if self.delay else None)
 
     def _deal(self, params: Tree) -> list[list[bool]]:
         """For each fragment, its leaves: each goes, largest first, to the smallest so far."""

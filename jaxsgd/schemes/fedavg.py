@@ -21,7 +21,7 @@ class fedavg(Federated):
         `every` steps on g + prox (x - z);  z <- z + server(sum n_i (z - x_i) / sum n_i)
 
     n_i is the client's number of examples: `client_size` in `update`, 1 by default. Each round
-    starts with a fresh optimizer state.
+    starts without momentum, and one with no examples changes nothing.
 
     McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data",
     2017.
@@ -30,6 +30,7 @@ class fedavg(Federated):
       every: the steps in a round.
       server: any optax optimizer. `sgd(1.0, 0.9)` gives FedAvgM, and `adam(...)` FedAdam.
       prox: above 0 gives FedProx (Li et al., 2020).
+      reset: "all" also restarts the optimizer's schedules and counters in each round.
     """
 
     prox: float = 0.0
@@ -49,10 +50,17 @@ class fedavg(Federated):
 
     def end_round(self, me: Replica, workers: Workers) -> Replica:
         size = jnp.asarray(me.client_size, jnp.float32)
-        drift = trees.scale(trees.subtract(me.state.model, me.params), size)
-        total, examples = workers.sum((drift, size))
-        mean = jax.tree.map(lambda x: (x / examples).astype(x.dtype), total)
-        return me.replace(state=me.state.stepped(mean, self.server))
+        drift = trees.subtract(me.state.model, me.params)
+        # A worker that keeps its client can keep its statistics too: they are weighted when read.
+        is_sampled = workers.clients > workers.size
+        sent = drift, me.statistics if is_sampled else None
+        totals, examples = workers.sum((trees.scale(sent, size), size))
+        gradient, statistics = jax.tree.map(lambda total: total / examples, totals)
+        shared = trees.where(examples > 0, me.state.stepped(gradient, self.server), me.state)
+        return me.replace(state=shared, statistics=statistics if is_sampled else me.statistics)
 
     def result(self, me: Replica) -> Tree:
         return me.state.model
+
+    def weight(self, me: Replica) -> jax.Array | int:
+        return me.client_size

@@ -37,3 +37,6 @@ class local_sgd(Scheme):
     def after_update(self, me: Replica, workers: Workers) -> Replica:
         due = workers.due(self.every, after=self.start)
         return me.mixed(lambda values: workers.when(due, workers.mean, values), self.momentum)
+
+    def close(self, me: Replica, workers: Workers) -> Replica:
+        return workers.closing(lambda me: self.after_update(me, workers), me)

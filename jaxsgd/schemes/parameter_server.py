@@ -1,12 +1,13 @@
 """A parameter server, synchronous or with workers of uneven speed."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError, check_choice, check_whole
@@ -71,12 +72,23 @@ class parameter_server(Scheme):
         return State(me.params, me.params, Staleness(missed, jnp.float32(0), jnp.float32(0)))
 
     def active(self, me: Replica, workers: Workers) -> jax.Array | bool:
-        return self._due(1, workers)
+        return self.periods is None or workers.step % self._period(workers) == 0
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
+        if self.every == 1 and self.periods is None:
+            return self._push(lambda period: True, me, workers)
+        return self._push(lambda period: workers.step % (self.every * period) == 0, me, workers)
+
+    def close(self, me: Replica, workers: Workers) -> Replica:
+        def has_stepped_since_its_push(period: ArrayLike) -> jax.Array:
+            return workers.step % (self.every * period) >= period
+
+        return self._push(has_stepped_since_its_push, me, workers)
+
+    def _push(self, pushes: Callable[[Any], Any], me: Replica, workers: Workers) -> Replica:
+        """`pushes` says, from a worker's period, whether it does so now."""
         periods, counts = np.unique(self.periods or [1] * workers.size, return_counts=True)
-        pushing = workers.step % (self.every * periods) == 0
-        mine = self._due(self.every, workers)
+        pushing, mine = pushes(periods), pushes(self._period(workers))
 
         def push(held: tuple[Tree, State]) -> tuple[Tree, State]:
             params, (server, base, staleness) = held
@@ -88,7 +100,7 @@ class parameter_server(Scheme):
             base = trees.where(mine, params, base)
             return params, State(server, base, self._count(staleness, pushing * counts))
 
-        anyone = bool(self.every * periods[0] == 1) or pushing.any()
+        anyone = pushing is True or pushing.any()
         params, state = workers.when(anyone, push, (me.params, me.state))
         return me.replace(params=params, state=state)
 
@@ -98,14 +110,12 @@ class parameter_server(Scheme):
     def metrics(self, me: Replica) -> dict[str, jax.Array]:
         return {"staleness": me.state.staleness.mean}
 
-    def _due(self, every: int, workers: Workers) -> jax.Array | bool:
-        if self.periods is None:
-            return workers.due(every)
-        return workers.step % (every * jnp.array(self.periods)[workers.index]) == 0
+    def _period(self, workers: Workers) -> jax.Array | int:
+        return 1 if self.periods is None else jnp.array(self.periods)[workers.index]
 
     def _count(self, staleness: Staleness, pushers: jax.Array) -> Staleness:
         missed, pushes, mean = staleness
-        pushers = pushers.astype(jnp.float32)
+        pushers = jnp.asarray(pushers, jnp.float32)
         pushes += pushers.sum()
         mean += (pushers * (missed - mean)).sum() / pushes
         missed = jnp.where((pushers > 0) & self.pull, 0, missed + pushers.sum())

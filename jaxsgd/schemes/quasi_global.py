@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import jax
-
 from jaxsgd import trees
 from jaxsgd.errors import UsageError, check_number
 from jaxsgd.schemes.base import Replica
@@ -29,9 +27,8 @@ class quasi_global(Decentralised):
         check_number("beta", self.beta, "[0, 1)")
 
     def init(self, me: Replica, workers: Workers) -> Tree:
-        shapes = {leaf.shape for leaf in jax.tree.leaves(me.params)}
-        shapes = shapes - {()} or shapes  # a scalar is more likely a setting
-        if any(leaf.shape in shapes for leaf in trees.floats(me.optimizer_state)[0]):
+        momentum, _ = me.momentum.pick(me.optimizer_state)
+        if momentum:
             raise UsageError(
                 'quasi_global replaces momentum; use an optimizer without any, such as "sgd()"'
             )

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from scipy.sparse import csr_array
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError, check_choice
 from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.topologies.base import Topology
+from jaxsgd.topologies.base import SparseTopology, Topology
 from jaxsgd.topologies.graphs import from_graph, metropolis
 from jaxsgd.topologies.routes import Route, own
 from jaxsgd.trees import Tree
@@ -64,7 +64,7 @@ class relay(Scheme):
                 message = trees.add(message, stored, own(other.sources != route.targets, workers))
             arrived.append(trees.scale(route.receive(message, workers), own(route.real, workers)))
         total, count = functools.reduce(trees.add, arrived, mine)
-        params = jax.tree.map(lambda x: x / count.astype(x.dtype), total)
+        params = jax.tree.map(lambda x: x / count, total)
         return me.replace(params=params, state=arrived)
 
     def _routes(self, size: int) -> list[Route]:
@@ -72,9 +72,9 @@ class relay(Scheme):
 
 
 @dataclasses.dataclass(frozen=True)
-class tree(Topology):
+class tree(SparseTopology):
     kind: str
 
-    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+    def sparse_matrix(self, size: int, round: int = 0) -> csr_array:
         parents = [i // 2 if self.kind == "binary" else max(i - 1, 0) for i in range(size)]
-        return metropolis(size, enumerate(parents))
+        return metropolis(size, list(enumerate(parents)))

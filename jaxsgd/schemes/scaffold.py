@@ -29,11 +29,14 @@ class scaffold(Federated):
 
         steps use g - c_i + c;  c_i' = the round's mean g;  c <- c + (N/clients) mean(c_i' - c_i)
 
+    A client with no examples adds 0 to both means, and a round with none changes nothing.
+
     Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", 2020.
 
     Args:
       every: the steps in a round.
       server: any optax optimizer.
+      reset: "all" also restarts the optimizer's schedules and counters in each round.
     """
 
     def init(self, me: Replica, workers: Workers) -> State:
@@ -55,20 +58,24 @@ class scaffold(Federated):
 
     def end_round(self, me: Replica, workers: Workers) -> Replica:
         shared, control, old, gradients, resting = me.state
-        own = trees.scale(gradients, 1 / self.every)
-        drift, change = workers.mean(trees.subtract((shared.model, own), (me.params, old)))
+        steps = (workers.step - 1) % self.every + 1  # a run may end before the round does
+        mean_gradient = jax.tree.map(lambda total: total / steps, gradients)
+        trained = self.active(me, workers)
+        params, own = trees.where(trained, (me.params, mean_gradient), (shared.model, old))
+        drift, change = workers.mean(trees.subtract((shared.model, own), (params, old)))
         control = trees.add(control, change, workers.size / workers.clients)
         if resting is not None:
             with workers.uncounted():  # a real client keeps its c_i, and sends nothing for that
                 own, resting = self._change_clients(own, resting, workers)
-        shared = shared.stepped(drift, self.server)
+        anyone_trained = jnp.stack([x.any() for x in jax.tree.leaves((drift, change))]).any()
+        shared = trees.where(anyone_trained, shared.stepped(drift, self.server), shared)
         return me.replace(state=State(shared, control, own, trees.zeros_like(own), resting))
 
     def result(self, me: Replica) -> Tree:
         return me.state.shared.model
 
     def _change_clients(self, own: Tree, resting: Tree, workers: Workers) -> tuple[Tree, Tree]:
-        round = workers.step // self.every
+        round = (workers.step - 1) // self.every + 1
         rows = len(jax.tree.leaves(resting)[0])
         kept_here = jnp.arange(rows) * workers.size + workers.index
         played = kept_here[:, None] == self.cohort(round - 1, workers)[None]

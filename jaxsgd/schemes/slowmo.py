@@ -61,6 +61,11 @@ class _SettlingPushSum(push_sum):
     every: int
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
-        me = super().after_update(me, workers)
+        return self._settle(super().after_update(me, workers), workers)
+
+    def close(self, me: Replica, workers: Workers) -> Replica:
+        return workers.closing(lambda me: self._settle(me, workers), me)
+
+    def _settle(self, me: Replica, workers: Workers) -> Replica:
         weight = jnp.where(workers.due(self.every), me.state, 1)
         return me.replace(params=trees.scale(me.params, weight), state=me.state / weight)

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from scipy.sparse import csgraph, csr_array
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError, check_kind, check_whole
@@ -15,6 +16,8 @@ from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
 
 T = TypeVar("T")
+
+_MOST_DENSE = 16_384  # workers whose whole N x N matrix is built: 2 GB
 
 
 class Traits(NamedTuple):
@@ -35,6 +38,12 @@ class Topology(abc.ABC):
     @abc.abstractmethod
     def matrix(self, size: int, round: int = 0) -> np.ndarray:
         """W for `size` workers. Rounds count from 0."""
+
+    def sparse_matrix(self, size: int, round: int = 0) -> csr_array:
+        """W without its zeros. A topology for many thousands of workers gives this too."""
+        _check_dense(size, f"the matrix of {type(self).__name__}", "give it a sparse_matrix")
+        matrix = np.asarray(self.matrix(size, round), float)
+        return csr_array(np.atleast_2d(matrix))
 
     def period(self, size: int) -> int:
         """The number of rounds after which W repeats."""
@@ -76,28 +85,48 @@ class Topology(abc.ABC):
         """Pairs of workers whose values are ever averaged together."""
         traits = self.traits(size)
         if traits.fixed and not traits.symmetric:  # there, such pairs do not settle the question
-            return everyone(size) if spectral_gap(self, size) > 0 else everyone(size)[:1]
+            return everyone(size) if self._reaches_agreement(size) else everyone(size)[:1]
         pairs = []
         for round in range(self.period(size)):
-            heard = self._checked(size, round) > 0
-            hearers, sources = np.nonzero(heard)
-            pairs.append(np.stack([heard.argmax(1)[hearers], sources], axis=1))
+            hearers, sources = self._checked(size, round).nonzero()
+            first_heard = sources[np.searchsorted(hearers, hearers)]
+            pairs.append(np.stack([first_heard, sources], axis=1))
         return np.concatenate(pairs)
 
     def typical_matrix(self, size: int) -> tuple[np.ndarray, int]:
         """What some rounds do together, on average, and their number."""
-        rounds = [self._checked(size, round) for round in range(self.period(size))]
+        rounds = [self._checked(size, round).toarray() for round in range(self.period(size))]
         return functools.reduce(np.matmul, reversed(rounds)), len(rounds)
 
-    def _checked(self, size: int, round: int) -> np.ndarray:
-        matrix = np.asarray(self.matrix(size, round), float)
+    def _reaches_agreement(self, size: int) -> bool:
+        """For a fixed W. If all keep some of their own, it takes one group that hears no other."""
+        matrix = self._checked(size, 0)
+        if not matrix.diagonal().all():
+            return spectral_gap(self, size) > 0
+        matrix = matrix if _is_one(matrix.sum(1)) else matrix.T
+        count, groups = csgraph.connected_components(matrix, connection="strong")
+        hearers, sources = (groups[end] for end in matrix.nonzero())
+        return count - len(np.unique(hearers[hearers != sources])) == 1
+
+    def _checked(self, size: int, round: int) -> csr_array:
+        matrix = csr_array(self.sparse_matrix(size, round))
         if matrix.shape != (size, size):
             raise UsageError(
                 f"the topology is {matrix.shape} in size, but there are {size} workers"
             )
-        if not (matrix >= 0).all():
+        if not (matrix.data >= 0).all():
             raise UsageError("the topology has weights below 0; each must be from 0 to 1")
         return matrix
+
+
+class SparseTopology(Topology):
+    """One that never needs all N x N weights."""
+
+    @abc.abstractmethod
+    def sparse_matrix(self, size: int, round: int = 0) -> csr_array: ...
+
+    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+        return self.sparse_matrix(size, round).toarray()
 
 
 def spectral_gap(topology: Topology, workers: int) -> float:
@@ -108,6 +137,7 @@ def spectral_gap(topology: Topology, workers: int) -> float:
     """
     check_kind("topology", topology, Topology, "ring()")
     check_whole("workers", workers)
+    _check_dense(workers, "the spectral gap", "measure a smaller one")
     matrix, rounds = topology.typical_matrix(workers)
     moduli = np.sort(abs(np.linalg.eigvals(matrix)))
     second = float(moduli[-2].round(10)) if workers > 1 else 0.0
@@ -141,6 +171,14 @@ def pull_along(
 def everyone(size: int) -> np.ndarray:
     """Links that join all workers."""
     return np.stack([np.zeros(size, int), np.arange(size)], axis=1)
+
+
+def _check_dense(size: int, what: str, cure: str) -> None:
+    if size > _MOST_DENSE:
+        raise UsageError(
+            f"{what} needs {size:,} x {size:,} weights, and the limit is {_MOST_DENSE:,} workers; "
+            f"use fewer workers, or {cure}"
+        )
 
 
 def _is_one(sums: np.ndarray) -> bool:

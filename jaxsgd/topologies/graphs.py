@@ -2,52 +2,53 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array, diags_array, eye_array
 
 from jaxsgd.errors import UsageError, check_choice, check_whole
-from jaxsgd.topologies.base import Topology
+from jaxsgd.topologies.base import SparseTopology, Topology, everyone
 
 
-def metropolis(size: int, edges: Iterable[tuple[Any, Any]]) -> np.ndarray:
+def metropolis(size: int, edges: ArrayLike) -> csr_array:
     """W_ij = 1 / (1 + max(degree i, degree j)) on each edge, and the rest on the diagonal."""
-    linked = _adjacency(size, edges)
-    linked |= linked.T
-    degrees = linked.sum(1)
-    weights = linked / (1 + np.maximum.outer(degrees, degrees))
-    return weights + np.diag(1 - weights.sum(1))
+    one_way = _adjacency(size, edges)
+    rows, columns = (one_way + one_way.T).nonzero()
+    degrees = np.bincount(rows, minlength=size)
+    on_edges = 1 / (1 + np.maximum(degrees[rows], degrees[columns]))
+    weights = csr_array((on_edges, (rows, columns)), shape=(size, size))
+    return weights + diags_array(1 - weights.sum(1))
 
 
-def _adjacency(size: int, edges: Iterable[tuple[int, int]]) -> np.ndarray:
-    linked = np.zeros((size, size), bool)
-    for sender, receiver in edges:
-        linked[receiver, sender] = sender != receiver
-    return linked
+def _adjacency(size: int, edges: ArrayLike) -> csr_array:
+    """1 at (receiver, sender) for each edge between two different workers."""
+    senders, receivers = np.unique(edges, axis=0).T
+    return csr_array((1.0 * (senders != receivers), (receivers, senders)), shape=(size, size))
 
 
 @dataclasses.dataclass(frozen=True)
-class torus(Topology):
+class torus(SparseTopology):
     """A grid that wraps around, as near to square as N allows, with Metropolis weights."""
 
-    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+    def sparse_matrix(self, size: int, round: int = 0) -> csr_array:
         rows = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
         grid = np.arange(size).reshape(rows, -1)
-        rolled = (np.roll(grid, 1, axis) for axis in (0, 1))
-        return metropolis(size, [e for to in rolled for e in zip(grid.flat, to.flat, strict=True)])
+        edges = [np.stack([grid, np.roll(grid, 1, axis)], axis=-1) for axis in (0, 1)]
+        return metropolis(size, np.reshape(edges, (-1, 2)))
 
 
 @dataclasses.dataclass(frozen=True)
-class star(Topology):
+class star(SparseTopology):
     """Worker 0 is linked to every other, with Metropolis weights."""
 
-    def matrix(self, size: int, round: int = 0) -> np.ndarray:
-        return metropolis(size, [(0, leaf) for leaf in range(size)])
+    def sparse_matrix(self, size: int, round: int = 0) -> csr_array:
+        return metropolis(size, everyone(size))
 
 
 @dataclasses.dataclass(frozen=True)
-class from_graph(Topology):
+class from_graph(SparseTopology):
     """Metropolis weights on a graph. Its edge weights and self-loops are ignored.
 
     In a directed graph, each worker gives equal shares to itself and to its targets. In general
@@ -77,13 +78,13 @@ class from_graph(Topology):
         check_choice("directed", self.directed, True, False)
         object.__setattr__(self, "graph", tuple((int(a), int(b)) for a, b in graph))
 
-    def matrix(self, size: int, round: int = 0) -> np.ndarray:
+    def sparse_matrix(self, size: int, round: int = 0) -> csr_array:
         if (nodes := np.max(self.graph) + 1) != size:
             raise UsageError(f"the graph has {nodes} nodes, but there are {size} workers")
         if not self.directed:
             return metropolis(size, self.graph)
-        shares = _adjacency(size, self.graph) + np.eye(size)
-        return shares / shares.sum(0)
+        shares = _adjacency(size, self.graph) + eye_array(size)
+        return shares @ diags_array(1 / shares.sum(0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from jaxsgd import trees
 from jaxsgd.errors import UsageError
 from jaxsgd.trees import Tree
 from jaxsgd.workers import Workers
@@ -32,7 +31,7 @@ class Route:
 
     def receive(self, message: Tree, workers: Workers) -> Tree:
         if not self.real.all():
-            workers.adjust_payload(-trees.nbytes(message), own(~self.real, workers))
+            workers.adjust_payload(-workers.message_bytes(message), own(~self.real, workers))
         return workers.permute(message, self.sources, needed=self.real)
 
 
@@ -43,23 +42,29 @@ def own(values: np.ndarray | jax.Array, workers: Workers) -> jax.Array:
     return jnp.asarray(values)[workers.index]
 
 
-def decompose(matrix: np.ndarray) -> list[Route]:
+def decompose(matrix: csr_array) -> list[Route]:
     """Pads the links until all workers have k in and k out, and peels off k perfect matchings."""
-    size = len(matrix)
-    weights = matrix * (1 - np.eye(size))
+    size = matrix.shape[0]
+    everyone = np.arange(size)
+
+    def links_between(receivers: np.ndarray, senders: np.ndarray) -> csr_array:
+        return csr_array((np.ones(len(senders), int), (receivers, senders)), shape=matrix.shape)
+
+    weights = matrix - matrix.multiply(links_between(everyone, everyone))
     links = (weights > 0).astype(int)
     degree = max(links.sum(0).max(), links.sum(1).max())
     check_permutes(degree)
-    receivers, senders = (np.repeat(np.arange(size), degree - links.sum(axis)) for axis in (1, 0))
+    receivers, senders = (np.repeat(everyone, degree - links.sum(axis)) for axis in (1, 0))
     # The roll keeps workers from being padded with themselves, where that is possible.
-    np.add.at(links, (receivers, np.roll(senders, np.bincount(senders, minlength=1).max())), 1)
+    links += links_between(receivers, np.roll(senders, np.bincount(senders, minlength=1).max()))
     routes = []
     for _ in range(degree):
-        sources = csgraph.maximum_bipartite_matching(csr_array(links), perm_type="column")
-        chosen = np.arange(size), sources
-        routes.append(Route(sources, weights[chosen], weights[chosen] > 0))
-        links[chosen] -= 1
-        weights[chosen] = 0
+        links.sort_indices()  # the matching follows this order, and stored runs follow the matching
+        sources = csgraph.maximum_bipartite_matching(links, perm_type="column")
+        chosen, carried = links_between(everyone, sources), weights[everyone, sources]
+        routes.append(Route(sources, carried, carried > 0))
+        links -= chosen
+        weights -= weights.multiply(chosen)
     return routes
 
 

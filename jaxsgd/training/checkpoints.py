@@ -23,6 +23,8 @@ from jax.sharding import NamedSharding
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError, first_line
+from jaxsgd.identity import FORMAT_VERSION
+from jaxsgd.migrations import migrated_part
 from jaxsgd.placement import place
 from jaxsgd.trees import Tree
 
@@ -54,7 +56,7 @@ class Checkpoints:
         return [step for step, held in self.contents().items() if held.issuperset(self.own)]
 
     def save(self, step: int, stack: Tree, progress: dict[str, Any]) -> None:
-        leaves, home = _named(_raw(stack)), self.folder / str(step)
+        leaves, home = trees.named(trees.without_keys(stack)), self.folder / str(step)
         each = trees.nbytes(leaves) // (self._slots * self._sharding.mesh.size)
         length = max(1, _PART_BYTES // each)
         parts = [self.own[start : start + length] for start in range(0, len(self.own), length)]
@@ -63,7 +65,11 @@ class Checkpoints:
         try:
             for rows in parts:
                 arrays = {name: _rows(leaf, rows) for name, leaf in leaves.items() if leaf.size}
-                facts: Any = {"progress": progress, "checksums": _checksums(arrays)}
+                facts: Any = {
+                    "format_version": FORMAT_VERSION,
+                    "progress": progress,
+                    "checksums": _checksums(arrays),
+                }
                 tree = unflatten_dict(arrays, sep="/")
                 with _orbax() as orbax:
                     orbax.save(home / f"workers_{rows[0]}-{rows[-1]}", tree, custom_metadata=facts)
@@ -79,26 +85,23 @@ class Checkpoints:
 
     def read(self, step: int, like: Tree) -> tuple[Tree, dict[str, Any]]:
         """A stack shaped as `like`, and the progress that was saved with it."""
-        expected = _named(jax.eval_shape(_raw, like))
+        expected = trees.named(jax.eval_shape(trees.without_keys, like))
         arrays = {n: np.empty((len(self.own), *x.shape[1:]), x.dtype) for n, x in expected.items()}
         missing = set(self.own)
         for rows, path in self._parts(step).items():
             if (wanted := np.array(sorted(missing.intersection(rows)))).size:
-                part, progress = _read_part(path)
+                part, facts = _read_part(path)
+                part = migrated_part(part, facts.get("format_version", 1), expected)
                 self._check_fit(part, expected)
                 for name, array in part.items():
                     arrays[name][wanted - self.own.start] = array[wanted - rows.start]
                 missing.difference_update(rows)
 
-        def on_device(device: int) -> list[np.ndarray]:
+        def on_device(device: int) -> Arrays:
             start = device * self._slots - self.own.start
-            return [array[start : start + self._slots] for array in arrays.values()]
+            return {name: array[start : start + self._slots] for name, array in arrays.items()}
 
-        def typed(leaf: jax.Array, old: Any) -> jax.Array:
-            return jax.random.wrap_key_data(leaf, dtype=old.dtype) if _is_key(old) else leaf
-
-        raw = jax.tree.unflatten(jax.tree.structure(like), place(on_device, self._sharding))
-        return jax.tree.map(typed, raw, like), progress
+        return trees.from_named(place(on_device, self._sharding), like), facts["progress"]
 
     def _check_fit(self, part: Arrays, expected: dict[str, Any]) -> None:
         found, wanted = (
@@ -125,7 +128,7 @@ class Checkpoints:
 
 def local_values(stack: Tree) -> Iterator[np.ndarray]:
     """The pieces of each leaf that this process holds."""
-    for leaf in jax.tree.leaves(_raw(stack)):
+    for leaf in jax.tree.leaves(trees.without_keys(stack)):
         yield from (np.asarray(shard.data) for shard in leaf.addressable_shards if leaf.size)
 
 
@@ -140,19 +143,6 @@ def _rows(leaf: jax.Array, rows: range) -> np.ndarray:
     )
 
 
-def _named(stack: Tree) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(stack)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _raw(stack: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, stack)
-
-
 def _checksums(arrays: Arrays) -> dict[str, int]:
     return {n: zlib.crc32(np.ascontiguousarray(a).view(np.uint8).data) for n, a in arrays.items()}
 
@@ -163,7 +153,7 @@ def _read_part(path: Path) -> tuple[Arrays, dict[str, Any]]:
         facts: Any = orbax.metadata(path).custom_metadata
         arrays = flatten_dict(orbax.restore(path), sep="/")
         if _checksums(arrays) == facts["checksums"]:
-            return arrays, facts["progress"]
+            return arrays, facts
     raise Damaged(str(path))
 
 

@@ -5,11 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from flax.traverse_util import flatten_dict
 from tqdm.auto import tqdm
 
 from jaxsgd import trees
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import cluster
 from jaxsgd.metrics import Row, format_score, score_name, training_seconds
 from jaxsgd.training.plan import Plan
 from jaxsgd.trees import Tree
@@ -29,7 +28,7 @@ class Console:
 
     def say(self, line: str) -> None:
         self._spoke = time.monotonic()
-        if messages.index() != 0:
+        if cluster.index() != 0:
             return
         if self._bar is None:
             print(line, flush=True)
@@ -42,11 +41,11 @@ class Console:
         parameters = trees.size(variables["params"]) // plan.settings.workers
         shape = " and ".join("x".join(map(str, shape)) or "1" for shape in plan.network.shapes)
         classes = f", in {len(data.classes)} classes" if data.classes and not data.is_text else ""
-        fresh = [name for name in flatten_dict(variables, sep="/") if name not in plan.weights]
+        fresh = [name for name in trees.named(variables) if name not in plan.weights]
         exceptions = f", except {', '.join(fresh)}" if fresh else ""
         start = f"; from init_from{exceptions}" if plan.weights else ""
         kind = plan.sharding.mesh.devices[0].device_kind
-        hosts = f", in {messages.count()} processes" if messages.count() > 1 else ""
+        hosts = f", in {cluster.count()} processes" if cluster.count() > 1 else ""
         self.say(
             f"Devices  {plan.devices} x {kind}{hosts}\n"
             f"Workers  {plan.settings.workers}, with batches of {plan.settings.batch_size}, "
@@ -61,7 +60,7 @@ class Console:
     def start(self, step: int) -> None:
         self._started, self._first_step = time.monotonic(), step
         watched = sys.stdout and (sys.stdout.isatty() or "ipykernel" in sys.modules)
-        if messages.index() == 0 and watched:
+        if cluster.index() == 0 and watched:
             layout = "{percentage:3.0f}% {bar} step {n:,}/{total:,}, {remaining} left"
             self._bar = tqdm(
                 initial=step,
@@ -92,10 +91,17 @@ class Console:
             self._bar.close()
             self._bar = None
 
-    def conclude(self, rows: list[Row], earlier: bool) -> None:
+    def conclude(self, rows: list[Row], earlier: bool, is_closed: bool) -> None:
+        last, samples = rows[-1], self._plan.samples_per_step
         if earlier:
             self.say(f"The run in {self._workdir} is already finished.")
-        last, samples = rows[-1], self._plan.samples_per_step
+        if last.get("stopped"):
+            self.say(f"Its callback stopped the run after {self._position(last['step'])}.")
+        if not is_closed and self._plan.stepper.scheme.owns("result"):
+            self.say(
+                "An earlier jaxsgd stored it, which left out any steps after the last whole round; "
+                "give another workdir to train it with them."
+            )
         name, value = _score(last)
         speed = last["step"] * samples / training_seconds(rows, samples)[-1]
         held_out = [key for key in last if key.startswith(self._plan.held_out)]
@@ -128,7 +134,7 @@ class BriefConsole(Console):
     def row(self, row: Row) -> None:
         pass
 
-    def conclude(self, rows: list[Row], earlier: bool) -> None:
+    def conclude(self, rows: list[Row], earlier: bool, is_closed: bool) -> None:
         pass
 
 

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsgd import trees
 from jaxsgd.data.dataset import Split
+from jaxsgd.leaves import Leaves
 from jaxsgd.placement import place, spread
 from jaxsgd.traffic import bytes_sent, message_rounds, payload_bytes
 from jaxsgd.training import feed
@@ -61,7 +62,8 @@ class Evaluator:
         """What one evaluation's averages cost, in the units of `jaxsgd.bytes_sent`."""
         size = self._plan.settings.workers
         models = 1 + self._plan.stepper.scheme.owns("result")
-        averaged = (models * trees.nbytes(stack.params) + trees.nbytes(stack.stats)) // size
+        params, stats = (trees.floats(tree)[0] for tree in (stack.params, stack.stats))
+        averaged = (models * trees.nbytes(params) + trees.nbytes(stats)) // size
         return averaged * 2 * (size - 1) / size
 
     def _each_worker(self, stack: Worker) -> dict[str, float]:
@@ -80,12 +82,12 @@ class Evaluator:
         return {name: joined[name] / size for name in sorted(joined, key="loss".__ne__)}
 
     def _sum_up_on_devices(self, stack: Worker) -> Any:
-        results, figures = jax.vmap(self._plan.stepper.report)(stack.params, stack.state)
+        params, stats, figures = self._plan.stepper.sum_up(stack.held)
         if stack.loss_scale is not None:
             figures["loss_scale"] = stack.loss_scale.factor
-        offsets = [(x - _mean(x)).reshape(len(x), -1) for x in jax.tree.leaves(stack.params)]
+        wide = jax.vmap(Leaves.of(params).for_scheme)(stack.params)
+        offsets = [(x - x.mean(0)).reshape(len(x), -1) for x in jax.tree.leaves(wide)]
         figures["consensus_distance"] = jnp.stack([(x * x).sum(1) for x in offsets]).sum(0)
-        params, stats = jax.tree.map(_mean, (results, stack.stats))
         return params, stats, figures, stack.tally, stack.state.traffic
 
     def _score(self, params: Tree, stats: Tree, portion: Portion) -> Any:
@@ -112,10 +114,6 @@ class Evaluator:
         test, rows = self._plan.dataset.test, self._rows[number][:, None]
         padded, real = rows % test.size, rows < test.size
         return place(lambda device: (test.take(padded[device]), real[device]), self._plan.sharding)
-
-
-def _mean(leaf: jax.Array) -> jax.Array:
-    return leaf.mean(0).astype(leaf.dtype)
 
 
 def _total(values: np.ndarray) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsgd.data.partitions import full, iid
 from jaxsgd.expressions import choose
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import cluster
 from jaxsgd.metrics import Row
 from jaxsgd.runs import RunFolder, replacing
 from jaxsgd.training.pictures import draw_curves, draw_partition
@@ -23,7 +23,7 @@ class Logbook:
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan, self._folder = plan, folder
         self._events = folder.path / "tensorboard" / "events.out.tfevents.0"
-        self._writes = messages.index() == 0
+        self._writes = cluster.index() == 0
 
     def start(self, rows: list[Row]) -> None:
         """Goes back to the rows of a checkpoint, so that none is doubled or missing."""
@@ -56,7 +56,7 @@ class Logbook:
 def _links(plan: Plan) -> dict[str, list[list[int]]]:
     """For each topology of the scheme, the (sender, receiver) pairs of its first round."""
     size = plan.settings.workers
-    matrices = {choose(t).label: t.matrix(size, 0) for t in plan.stepper.scheme.topologies(size)}
+    matrices = {choose(t).text: t.matrix(size, 0) for t in plan.stepper.scheme.topologies(size)}
     others = 1 - np.eye(size)
     return {name: np.argwhere((others * w).T).tolist() for name, w in matrices.items()}
 

@@ -3,18 +3,17 @@
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from jaxsgd import trees
-from jaxsgd.config import Settings
+from jaxsgd.config import Config, Settings
 from jaxsgd.data.cache import cache_folder
 from jaxsgd.errors import Diverged, RunError, first_line
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import cluster, messages
 from jaxsgd.hosts.meetings import Meetings
 from jaxsgd.metrics import Row, has_ended
 from jaxsgd.training.checkpoints import local_values
@@ -24,7 +23,8 @@ from jaxsgd.training.feed import supply_for
 from jaxsgd.training.logbook import Logbook
 from jaxsgd.training.memory import check_fits
 from jaxsgd.training.pace import Pace
-from jaxsgd.training.plan import Plan, make_plan
+from jaxsgd.training.plan import Plan
+from jaxsgd.training.planning import make_plan
 from jaxsgd.training.signals import deferred_signals, stop_for
 from jaxsgd.training.step import Program, Worker
 from jaxsgd.training.store import Progress, Store, Workdir
@@ -40,29 +40,35 @@ class Trained(NamedTuple):
     metrics: list[Row]
 
 
-def train(config: ConfigDict | Mapping[str, Any], workdir: Workdir = None) -> Trained:
+def train(config: Config, workdir: Workdir = None, *, same_code: bool = False) -> Trained:
     """Trains, or resumes or reports the run that `workdir` holds.
 
     Args:
       config: `jaxsgd.default_config()` with your changes, or a dict of the changes alone.
       workdir: the run's folder; by default under `runs/`, named after the settings.
+      same_code: says that your own objects are unchanged, where an upgrade leaves that unknown.
 
     Returns:
       The trained model, and the metric rows.
     """
-    return Run(make_plan(Settings.from_config(config)), workdir).finish()
+    return Run(make_plan(Settings.from_config(config)), workdir, same_code=same_code).finish()
 
 
 class Run:
     """`sibling` is a run that differs only in its seed, and lends its compiled programs."""
 
     def __init__(
-        self, plan: Plan, workdir: Workdir, name: str = "run", sibling: "Run | None" = None
+        self,
+        plan: Plan,
+        workdir: Workdir,
+        name: str = "run",
+        sibling: "Run | None" = None,
+        same_code: bool = False,
     ) -> None:
         self.plan = plan
         self.program: Program = sibling.program if sibling else Program(plan)
         self.evaluate: Evaluator = sibling.evaluate if sibling else Evaluator(plan)
-        self.store = Store(plan, workdir, name)
+        self.store = Store(plan, workdir, name, same_code)
         self.console = Console(plan, self.store.folder.path)
         self.logbook = Logbook(plan, self.store.folder)
         self.progress = Progress()
@@ -79,16 +85,17 @@ class Run:
             cause = error.strerror or error
             raise RunError(f"cannot write in {folder.path}: {cause}. {self._advice()}") from None
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if messages.count() == 1 or not re.search("Gloo|UNAVAILABLE", str(error)):
+            if cluster.count() == 1 or not re.search("Gloo|UNAVAILABLE", str(error)):
                 raise
             cause = first_line(error).rpartition("] ")[2]
             raise RunError(f"lost a host ({cause}). {self._advice()}") from None
         finally:
             self.console.close()
-        self.console.conclude(rows, bool(earlier))
-        return Trained(self._model(folder.variables()), rows)
+        self.console.conclude(rows, bool(earlier), folder.record()["closes_last_round"])
+        return Trained(self._model(folder.variables(like=self.plan.variables)), rows)
 
     def _model(self, variables: Any) -> TrainedModel:
+        variables = jax.tree.map(lambda leaf: leaf, variables)  # a callback may change its dicts
         return TrainedModel(self.plan.network, variables, self.plan.dataset.classes)
 
     @property
@@ -103,10 +110,13 @@ class Run:
         with self.store.claim():
             resumed = self.store.resume(like, self.console.say)
             stack, self.progress = resumed or (self.program.first(*given), self.progress)
+            self.store.write_record(self._ended)
             self.logbook.start(self.progress.rows)
             self.console.start(self.progress.step)
             if self._ended:  # only the other files were missing
-                self.store.folder.write_variables(self.evaluate(stack)[0])
+                closes = self.store.folder.record()["closes_last_round"]
+                variables, _ = self.evaluate(self.program.close(stack) if closes else stack)
+                self.store.folder.write_variables(variables)
                 self.logbook.draw(self.progress.rows)
             self._loop(stack, advance, pace)
         return self.progress.rows
@@ -170,13 +180,33 @@ class Run:
         self.progress.training_seconds += seconds
         self.console.progress(self.progress.step)
         if (failures := np.concatenate(list(local_values(stack.tally.diverged_at)))).any():
-            raise self._diverged(failures[failures > 0].min())
+            step = failures[failures > 0].min()
+            raise self._diverged(step, at_once=step == 1)
         return stack, seconds
 
     def _add_row(self, stack: Worker) -> Worker:
+        """The last row comes from a closed copy. `stack` stays as a longer run would have it."""
+        progress, is_last = self.progress, self.progress.step == self.plan.steps
+        row, variables = self._measure(self.program.close(stack) if is_last else stack)
+        if self._callback_stops(row, variables) and not is_last:
+            row, variables = self._measure(self.program.close(stack))
+            row["stopped"] = True
+        progress.rows.append(row)
+        progress.training_seconds = 0.0
+        self.logbook.add(row, variables)
+        self.console.row(row)
+        return self.program.clear_tally(stack)
+
+    def _measure(self, stack: Worker) -> tuple[Row, Any]:
+        """A row, and the variables of the model that it is about."""
         progress, evaluate = self.progress, self.evaluate
         variables, figures = evaluate(stack)
-        if not all(math.isfinite(value or 0) for value in figures.values()):
+        if failed := [name for name, value in figures.items() if not math.isfinite(value or 0)]:
+            if {f"{self.plan.held_out}_loss", "consensus_distance"}.isdisjoint(failed):
+                raise RunError(
+                    f"{failed[0]} is not finite after step {progress.step:,}, although the loss "
+                    "is; keep that figure from dividing by 0, with jnp.where for one"
+                )
             raise self._diverged(progress.step)
         steps = progress.step - (progress.rows[-1]["step"] if progress.rows else 0)
         row = {
@@ -187,14 +217,16 @@ class Run:
             "samples_per_second": steps * self.plan.samples_per_step / progress.training_seconds,
             "elapsed": self._elapsed(),
         }
-        if callback := self.plan.settings.callback:
-            stop = messages.index() == 0 and callback(dict(row), self._model(variables))
-            row |= {"stopped": True} if any(messages.share(bool(stop))) else {}
-        progress.rows.append(row)
-        progress.training_seconds = 0.0
-        self.logbook.add(row, variables)
-        self.console.row(row)
-        return self.program.clear_tally(stack)
+        return row, variables
+
+    def _callback_stops(self, row: Row, variables: Any) -> bool:
+        """Only True counts, and NumPy's or JAX's: a callback often ends in a call that logs."""
+        callback = self.plan.settings.callback
+        if callback is None and cluster.count() == 1:
+            return False
+        answer = callback and cluster.index() == 0 and callback(dict(row), self._model(variables))
+        is_flag = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
+        return any(messages.share(bool(is_flag and np.size(answer) == 1 and answer)))
 
     def _save(self, stack: Worker) -> None:
         started = time.monotonic()
@@ -210,13 +242,18 @@ class Run:
         self._clock = time.monotonic()
         return self.progress.elapsed
 
-    def _diverged(self, step: int) -> Diverged:
+    def _diverged(self, step: int, at_once: bool = False) -> Diverged:
         saved = self.store.saved_step
         message = (
             f"training diverged at step {step:,}: the loss or the model is no longer finite. "
             f"Lower learning_rate (now {self.plan.settings.learning_rate:g}), or add a warm-up "
             'with schedule="cosine(warmup=0.05)".'
         ) + (f" The checkpoint of step {saved:,} is kept." if saved else "")
+        if at_once:
+            message = (
+                "training diverged at step 1: the first loss is not finite, whatever the rate. "
+                "Look for ids or labels past the model's range, and for a log or a division at 0."
+            )
         self.logbook.draw(self.progress.rows)
         self.store.folder.write_divergence(message)
         return Diverged(message)
@@ -231,7 +268,8 @@ def _is_sound(stack: Worker) -> bool:
     """Whether the model is finite and nothing is NaN. An optimizer may hold infinity by design."""
 
     def extremes(tree: Any) -> np.ndarray:
-        return np.array([(piece.min(), piece.max()) for piece in local_values(tree)], float)
+        pieces = (abs(x) if np.iscomplexobj(x) else x for x in local_values(tree))
+        return np.array([(piece.min(), piece.max()) for piece in pieces], float)
 
     model = extremes((stack.params, stack.stats))
     return bool(np.isfinite(model).all() and not np.isnan(extremes(stack.state)).any())

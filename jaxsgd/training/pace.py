@@ -2,7 +2,7 @@
 
 import math
 
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import cluster, messages
 
 SECONDS = 2.0  # Ctrl-C waits for a call to end
 _MOST_SECONDS = 8.0
@@ -21,7 +21,7 @@ class Pace:
         self._seconds = max(SECONDS, min(_SECONDS_A_BYTE * scratch_bytes, _MOST_SECONDS))
 
     def adjust(self, steps_a_second: float, evaluating: bool) -> None:
-        if self._growing or evaluating or messages.count() == 1:
+        if self._growing or evaluating or cluster.count() == 1:
             wanted = min(messages.share(math.ceil(self._seconds * steps_a_second)))
             self._growing = wanted > _GROWTH * self.steps
             self.steps = min(wanted, _GROWTH * self.steps)

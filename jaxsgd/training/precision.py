@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsgd import trees
 from jaxsgd.trees import Tree
 
 _FIRST_SCALE = 2.0**15
@@ -29,11 +30,16 @@ class LossScale(NamedTuple):
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+    floats, _ = trees.floats(tree)
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in floats]).all()
 
 
 def cast_floats(tree: Tree, dtype: str) -> Tree:
+    """For computing at that precision. "float32" narrows nothing: JAX keeps 64 bits on request."""
+
     def cast(leaf: jax.Array) -> jax.Array:
         return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
+    if dtype == "float32":
+        return trees.widen(tree)
     return jax.tree.map(cast, tree)

@@ -32,7 +32,7 @@ def profile(plan: Plan, folder: Path) -> dict[str, float]:
     alone = Program(dataclasses.replace(plan, stepper=silent))
 
     def draw(worker: Worker, feed: Feed, step: jax.Array) -> Tree:
-        _, workers = plan.stepper.view(worker.params, worker.state._replace(step=step))
+        workers = plan.stepper.workers(worker.state, step)
         return program.batch(feed, worker.state.seed, workers.index, workers)
 
     def differentiate(worker: Worker, feed: Feed, step: jax.Array) -> Tree:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsgd.errors import UsageError, check_number
 
@@ -72,7 +73,7 @@ class FromFunction(Schedule):
     function: Callable[[jax.Array], jax.Array | float]
 
     def __post_init__(self) -> None:
-        if self.function.__module__.startswith("optax"):
+        if getattr(self.function, "func", self.function).__module__.startswith("optax"):
             raise UsageError(
                 "an optax schedule gives rates by step, but this key takes factors by fraction of "
                 "the run; use cosine() or piecewise(), or a function such as lambda done: 1 - done"
@@ -80,6 +81,21 @@ class FromFunction(Schedule):
 
     def factor(self, step: jax.Array, steps: int) -> jax.Array | float:
         return self.function((step - 1) / steps)
+
+
+def check_factors(schedule: Schedule, steps: int) -> None:
+    """Refuses a schedule that would climb, or never move."""
+    tried = np.linspace(1, steps, min(steps, 1000)).round().astype(np.int32)
+    factors = np.asarray(jax.jit(jax.vmap(lambda step: schedule.factor(step, steps)))(tried))
+    is_sound = np.isfinite(factors) & (factors > -1e-6)
+    if not is_sound.all():
+        first = is_sound.argmin()
+        raise UsageError(
+            f"it gives the factor {factors[first]:g} on step {tried[first]:,}; a function is given "
+            "the fraction of the run that is done, and must return 0 or more"
+        )
+    if not factors.any():
+        raise UsageError("its factor is 0 on every step, so nothing would be trained; change it")
 
 
 def _ramp(step: jax.Array, length: int) -> jax.Array:

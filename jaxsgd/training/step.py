@@ -1,5 +1,6 @@
 """The compiled program: batch, augmentation, gradient, local step and mixing, for many steps."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,14 +12,15 @@ from jax import lax
 from jaxsgd import trees
 from jaxsgd.data.batches import crop_and_flip
 from jaxsgd.data.dataset import Split
-from jaxsgd.distribute import State
 from jaxsgd.placement import spread
+from jaxsgd.stepper import Held, State
 from jaxsgd.training import keys
 from jaxsgd.training.feed import Feed, rows_for
-from jaxsgd.training.finetuning import Arrays, overlay
-from jaxsgd.training.objective import scores
+from jaxsgd.training.finetuning import Weights, overlay
+from jaxsgd.training.network import split_variables
+from jaxsgd.training.objective import loss_and_gradient
 from jaxsgd.training.plan import AXIS, Plan
-from jaxsgd.training.precision import LASTING_OVERFLOW, LossScale, all_finite, cast_floats
+from jaxsgd.training.precision import LASTING_OVERFLOW, LossScale, all_finite
 from jaxsgd.trees import Tree
 from jaxsgd.tuning.rewrite import jit, per_worker
 from jaxsgd.workers import Workers
@@ -40,6 +42,14 @@ class Worker(NamedTuple):
     state: State
     tally: Tally
     loss_scale: LossScale | None
+    client_size: jax.Array  # of the client that it played last
+
+    @property
+    def held(self) -> Held:
+        return Held(self.params, self.state, self.stats, self.client_size)
+
+    def holding(self, held: Held) -> "Worker":
+        return self._replace(params=held.params, state=held.state, stats=held.statistics)
 
 
 class Program:
@@ -55,6 +65,8 @@ class Program:
         self.first = self.compile(self._first, None, quickly=True)
         self.advance = self.compile(self._advance, (0, "device", None), donate_argnums=0)
 
+        self._close = self.compile(self._closed, 0, quickly=True)
+
     def compile(self, function: Callable[..., Any], in_axes: Any, **options: Any) -> Any:
         """One worker's function, for all workers."""
         workers, devices = self.plan.settings.workers, self.plan.devices
@@ -64,6 +76,11 @@ class Program:
     def start(self) -> Worker:
         return self.first(np.uint32(self.plan.settings.seed), self.plan.weights)
 
+    def close(self, stack: Worker) -> Worker:
+        """A copy in which the round under way has ended."""
+        scheme = self.plan.stepper.scheme
+        return self._close(stack) if scheme.owns("result") or scheme.owns("close") else stack
+
     def clear_tally(self, stack: Worker) -> Worker:
         def zeros(leaf: jax.Array) -> jax.Array:
             values = np.zeros(leaf.shape, leaf.dtype)
@@ -71,20 +88,24 @@ class Program:
 
         return stack._replace(tally=jax.tree.map(zeros, stack.tally))
 
-    def _first(self, seed: jax.Array, weights: Arrays) -> Worker:
+    def _first(self, seed: jax.Array, weights: Weights) -> Worker:
         plan = self.plan
-        sample = trees.zeros_like(jax.device_put(plan.dataset.train.take(slice(1)).inputs))
-        stats = overlay(plan.network.init(keys.weights(seed), sample), weights)
-        params = stats.pop("params")
-        tally = Tally(jnp.float32(0), jnp.int32(0), jnp.int32(0))
+        sample = trees.zeros_like(plan.dataset.train.like(1).inputs)
+        variables = overlay(plan.network.init(keys.weights(seed), sample), weights)
+        params, stats = split_variables(variables)
+        tally = Tally(jnp.zeros((), float), jnp.int32(0), jnp.int32(0))
         loss_scale = LossScale.first() if plan.settings.precision == "float16" else None
-        return Worker(params, stats, plan.stepper.init(params, seed), tally, loss_scale)
+        state = plan.stepper.init(params, seed)
+        return Worker(params, stats, state, tally, loss_scale, client_size=jnp.int32(1))
+
+    def _closed(self, worker: Worker) -> Worker:
+        return worker.holding(self.plan.stepper.close(worker.held))
 
     def _advance(self, worker: Worker, feed: Feed, steps: jax.Array) -> Worker:
         return lax.fori_loop(0, steps, lambda _, worker: self._step(worker, feed), worker)
 
     def _step(self, worker: Worker, feed: Feed) -> Worker:
-        me, workers = self.plan.stepper.view(worker.params, worker.state)
+        me, workers = self.plan.stepper.view(worker.held)
         client = self.plan.stepper.scheme.client(me, workers)
         step, seed = workers.step, worker.state.seed
         batch = self.batch(feed, seed, client, workers)
@@ -108,8 +129,8 @@ class Program:
             (stats, tally, loss_scale),
             (worker.stats, worker.tally, worker.loss_scale),
         )
-        worker = self.update(worker, gradient, feed.size[client])
-        return worker._replace(stats=stats, tally=tally, loss_scale=loss_scale)
+        worker = Worker(worker.params, stats, worker.state, tally, loss_scale, feed.size[client])
+        return self.update(worker, gradient)
 
     def batch(self, feed: Feed, seed: jax.Array, client: jax.Array, workers: Workers) -> Split:
         rows = rows_for(self.plan, seed, client, workers.step, feed.size)
@@ -121,25 +142,17 @@ class Program:
 
     def gradient(self, worker: Worker, batch: Split, key: jax.Array) -> tuple[Tree, Any, Tree]:
         """The gradient, the loss and the new statistics."""
-        network, precision = self.plan.network, self.plan.settings.precision
+        plan = self.plan
         factor = jnp.float32(1) if worker.loss_scale is None else worker.loss_scale.factor
-
-        def loss(params: Tree, stats: Tree, batch: Split, key: jax.Array, factor: jax.Array) -> Any:
-            params, inputs = cast_floats((params, network.prepare(batch.inputs)), precision)
-            outputs, stats = network.apply(params, stats, inputs, key, train=True)
-            outputs = cast_floats(outputs, "float32")
-            value = scores(self.plan.loss, outputs, batch.targets)["loss"].mean()
-            return factor * value, (value, stats)
-
-        differentiate = jax.grad(loss, has_aux=True)
-        gradient, rest = per_worker(differentiate, worker.params, worker.stats, batch, key, factor)
+        differentiate = functools.partial(
+            loss_and_gradient, plan.network, plan.loss, precision=plan.settings.precision
+        )
+        gradient, *rest = per_worker(differentiate, worker.params, worker.stats, batch, key, factor)
         # Fused with a sum over workers, the gradient would get fresh memory on every step.
         return trees.scale(lax.optimization_barrier(gradient), 1 / factor), *rest
 
-    def update(self, worker: Worker, gradient: Tree, client_size: jax.Array | int = 1) -> Worker:
+    def update(self, worker: Worker, gradient: Tree) -> Worker:
         """The optimizer's step and the scheme."""
         plan = self.plan
         rate = plan.settings.learning_rate * plan.schedule.factor(worker.state.step + 1, plan.steps)
-        extra = {"learning_rate": rate, "client_size": client_size}
-        params, state = plan.stepper.step(gradient, worker.state, worker.params, **extra)
-        return worker._replace(params=params, state=state)
+        return worker.holding(plan.stepper.step(worker.held, gradient, learning_rate=rate))

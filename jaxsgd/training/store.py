@@ -8,11 +8,11 @@ from pathlib import Path
 
 import filelock
 
-from jaxsgd import metrics, runs
+from jaxsgd import identity, metrics, runs
 from jaxsgd.errors import RunError, UsageError
-from jaxsgd.hosts import messages
+from jaxsgd.hosts import cluster, messages
 from jaxsgd.metrics import Row
-from jaxsgd.runs import RunFolder
+from jaxsgd.runs import DamagedFile, RunFolder
 from jaxsgd.training.checkpoints import Checkpoints, Damaged
 from jaxsgd.training.plan import Plan
 from jaxsgd.training.step import Worker
@@ -37,9 +37,9 @@ class Store:
       saved_step: the newest step that all processes are known to hold, or 0.
     """
 
-    def __init__(self, plan: Plan, workdir: Workdir, name: str) -> None:
-        self._steps, self._record = plan.steps, plan.record()
-        self.folder = RunFolder(workdir or Path("runs", f"{name}-{runs.short_hash(self._record)}"))
+    def __init__(self, plan: Plan, workdir: Workdir, name: str, same_code: bool) -> None:
+        self._steps, self._record, self._same_code = plan.steps, plan.record, same_code
+        self.folder = RunFolder(workdir or runs.folder_for(plan.record, Path("runs"), name))
         self._checkpoints = Checkpoints(
             self.folder.path / "checkpoints", plan.sharding, plan.settings.workers
         )
@@ -49,32 +49,70 @@ class Store:
         """Refuses hosts that disagree, and a folder that is another run's or is in use."""
         first, *others = messages.share(self._record)
         for process, record in enumerate(others, start=1):
-            if changes := runs.differences(first, record):
+            changes, doubts = identity.compare(first, record)
+            if identity.identity(first) != identity.identity(record):
                 raise UsageError(
-                    f"process {process} differs from process 0 ({'; '.join(changes)}); "
-                    "give every host the same settings and data"
+                    f"process {process} differs from process 0 "
+                    f"({'; '.join(changes.values()) or f'in its {next(iter(doubts))}'}); "
+                    "give every host the same settings, data and package versions"
                 )
-        self.folder.check(self._record)
+        self.folder.check(self._record, self._same_code)
         if self._lock_file.exists() and os.access(self._lock_file, os.W_OK):
             with self._lock():
                 pass
 
     def finished_rows(self) -> list[Row] | None:
-        """The rows of a run that has ended. Its checkpoints may have been deleted since."""
-        rows = messages.share(self.folder.rows() if messages.index() == 0 else None)[0]
+        """The rows of a run that has ended, if its files are whole. Checkpoints may be deleted."""
+        deleted = not self._checkpoints.folder.exists()
+        rows = messages.share(self._whole_rows(deleted) if cluster.index() == 0 else None)[0]
         if not metrics.has_ended(rows, self._steps):
             return None
-        deleted = not self._checkpoints.folder.exists()
         saved = deleted or rows[-1]["step"] in self._checkpoints.steps()
-        return rows if all(messages.share(saved and self.folder.has_model())) else None
+        if not all(messages.share(saved and self._has_model(deleted))):
+            return None
+        if cluster.index() == 0:
+            self.folder.write_rows(rows)  # as they were, if an editor has added blank lines
+        if self._same_code:
+            self.write_record(has_ended=True)
+        return rows
+
+    def write_record(self, has_ended: bool) -> None:
+        """In the newest format, and with the digests of this process's versions."""
+        record = self._record
+        if self.folder.has_run():
+            stored = self.folder.record()
+            if has_ended:  # then its results stay as they were stored
+                record = record | {key: stored[key] for key in ("closes_last_round", "devices")}
+            is_current = stored["format_version"] == record["format_version"]
+            if is_current and identity.identity(stored) == identity.identity(record):
+                return
+        self.folder.write_record(record)
+
+    def _whole_rows(self, deleted: bool) -> list[Row]:
+        try:
+            self.folder.topologies()
+            return self.folder.rows()
+        except DamagedFile:
+            if deleted:  # training afresh would overwrite what is left
+                raise
+            return []
+
+    def _has_model(self, deleted: bool) -> bool:
+        try:
+            return bool(self.folder.arrays())
+        except UsageError:
+            if deleted and self.folder.has_run():
+                raise
+            return False
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with self._lock():
-            self.folder.check(self._record)  # again, now that no other run can write
+            self.folder.check(self._record, self._same_code)  # again, now that no other can write
             messages.share(None)
-            self.folder.create(self._record)
+            if not self.folder.has_run():
+                self.folder.write_record(self._record)
             self._checkpoints.folder.mkdir(exist_ok=True)
             yield
 
@@ -110,7 +148,7 @@ class Store:
 
     @property
     def _lock_file(self) -> Path:
-        return self.folder.path / f".lock{messages.index()}"
+        return self.folder.path / f".lock{cluster.index()}"
 
     def _lock(self) -> contextlib.AbstractContextManager:
         try:
@@ -118,5 +156,5 @@ class Store:
         except filelock.Timeout:
             raise UsageError(
                 f"another run is using the workdir {self.folder.path}; "
-                "wait for it, or give another workdir"
+                f"wait for it, or give another workdir. If none is, delete {self._lock_file}"
             ) from None

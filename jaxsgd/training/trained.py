@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import json
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxsgd import trees
 from jaxsgd.data.npz import channels_last
 from jaxsgd.errors import UsageError
-from jaxsgd.training.network import Network
+from jaxsgd.training.network import Network, split_variables
 from jaxsgd.trees import Tree
 
 
@@ -20,7 +23,7 @@ class TrainedModel:
 
     Attributes:
       variables: the Flax variables of `module`: "params", and such as "batch_stats".
-      classes: the label that each logit stands for.
+      classes: the label that each logit stands for; empty if the targets were not labels.
     """
 
     network: Network
@@ -36,14 +39,22 @@ class TrainedModel:
         return self.variables["params"]
 
     def __call__(self, inputs: Tree) -> Tree:
-        stats = {name: tree for name, tree in self.variables.items() if name != "params"}
         if self.network.mean is not None:
             inputs = self._as_in_training(np.asarray(inputs))
-        return self._infer(self.params, stats, inputs)
+        return self._infer(*split_variables(self.variables), inputs)
 
     def predict(self, inputs: Tree) -> np.ndarray:
-        """The most likely label of each example."""
-        return np.asarray(self.classes)[self(inputs)[..., : len(self.classes)].argmax(-1)]
+        """The most likely label of each example; after one-hot targets, its column."""
+        logits = self(inputs)
+        if getattr(logits, "ndim", 0) < 2 or logits.shape[-1] == 1:
+            raise UsageError("this model gives no logit for each class; call it for its outputs")
+        if (failed := np.argwhere(np.isnan(logits))).size:
+            raise UsageError(
+                f"the outputs for example {failed[0, 0]} are NaN; look in it for NaN, "
+                "or for an id that the model has no embedding for"
+            )
+        labels = np.asarray(self.classes or range(logits.shape[-1]))
+        return labels[logits[..., : len(labels)].argmax(-1)]
 
     def _as_in_training(self, inputs: np.ndarray) -> np.ndarray:
         batch, (shape,) = channels_last(inputs), self.network.shapes
@@ -53,8 +64,43 @@ class TrainedModel:
                 f"the model takes a batch of shape (n, {', '.join(map(str, shape))}), not "
                 f"{inputs.shape}; for one example, pass example[None]"
             )
+        self._check_scale(batch)
         return batch
+
+    def _check_scale(self, batch: np.ndarray) -> None:
+        """Refuses pixels from 0 to 1 where training had 0 to 255, and the other way round."""
+        usual = np.max(np.abs(self.network.mean or 0) + np.array(self.network.deviation))
+        peak = float(abs(batch).max(initial=0))
+        is_shrunk = peak <= 1 < usual / 4 and (batch % 1).any()
+        is_raw = batch.dtype == np.uint8 and batch.ndim == 4 and usual <= 1.5 and peak > 32
+        if is_shrunk or is_raw:
+            raise UsageError(
+                f"these inputs reach {peak:g}, and those in training were around {usual:.3g}; "
+                "pass them on the data set's own scale, since the model normalises them"
+            )
 
     @functools.cached_property
     def _infer(self) -> Any:
         return jax.jit(self.network.infer)
+
+
+def inference_record(inputs: Tree, digest: str) -> dict[str, Any] | None:
+    """What `load` needs to recognise a user's model: a batch's shapes, and the digest on those.
+
+    It is None for inputs in containers that JSON would not bring back.
+    """
+    text = jax.tree.map(lambda leaf: " ".join(map(str, (leaf.dtype, *leaf.shape))), inputs)
+    try:
+        restored = recorded_inputs(json.loads(json.dumps(text)))
+    except (TypeError, AttributeError):
+        return None
+    return {"inputs": text, "digest": digest} if trees.same_structure(restored, inputs) else None
+
+
+def recorded_inputs(text: Any) -> Tree:
+    if isinstance(text, dict):
+        return {key: recorded_inputs(item) for key, item in text.items()}
+    if isinstance(text, list):
+        return tuple(map(recorded_inputs, text))
+    dtype, *shape = text.split()
+    return jax.ShapeDtypeStruct(tuple(map(int, shape)), jnp.dtype(dtype))

@@ -23,6 +23,9 @@ def intercept(call: Callable[..., Any], args: tuple, kwargs: dict[str, Any], con
         and kwargs.keys() <= {"use_running_average"}
         and {layer.use_running_average, kwargs.get("use_running_average")} == {False, None}
         and all((layer.use_scale, layer.use_bias, layer.use_fast_variance, args[0].ndim == 4))
+        and jnp.issubdtype(args[0].dtype, jnp.floating)
+        and jnp.issubdtype(layer.param_dtype, jnp.floating)
+        and args[0].size > 0
     )
     if not ordinary:
         return call(*args, **kwargs)

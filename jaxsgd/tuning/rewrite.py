@@ -6,6 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal
 
@@ -55,7 +56,9 @@ def _evaluate(program: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
 
     for equation in jaxpr.eqns:
         primitive, operands = equation.primitive, list(map(read, equation.invars))
-        rule = _RULES.get(primitive.name)
+        atoms = (*equation.invars, *equation.outvars)
+        is_empty = any(0 in getattr(atom.aval, "shape", ()) for atom in atoms)
+        rule = None if is_empty else _RULES.get(primitive.name)
         with equation.ctx.manager:
             result = rule(*operands, **equation.params) if rule else None
             if result is None:
@@ -67,7 +70,9 @@ def _evaluate(program: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
 
 def _convolution(x: jax.Array, w: jax.Array, **given: Any) -> jax.Array | None:
     layout = tuple(given["dimension_numbers"])
-    if given["batch_group_count"] != 1:
+    if given["batch_group_count"] != 1 or not jnp.issubdtype(x.dtype, jnp.floating):
+        return None
+    if given["preferred_element_type"] not in (None, x.dtype):
         return None
     geometry = given["window_strides"], given["padding"], given["rhs_dilation"]
     gaps = [(0, 0, spacing - 1) for spacing in (1, *given["lhs_dilation"], 1)]
@@ -83,7 +88,7 @@ def _convolution(x: jax.Array, w: jax.Array, **given: Any) -> jax.Array | None:
 def _max_pool(x: jax.Array, **given: Any) -> jax.Array | None:
     window, stride, padding = given["window_dimensions"], given["window_strides"], given["padding"]
     others = {*window[::3], *stride[::3], *given["base_dilation"], *given["window_dilation"]}
-    if x.ndim != 4 or others != {1} or set(padding[::3]) != {(0, 0)} or x.dtype.kind in "biu":
+    if x.ndim != 4 or others != {1} or set(padding[::3]) != {(0, 0)} or x.dtype.kind in "biuc":
         return None
     return max_pool(x, window[1:3], Geometry(stride[1:3], padding[1:3]))
 

@@ -119,12 +119,11 @@ def test_largest_is_a_stable_sort(values, count):
 
 
 @pytest.mark.parametrize(("way", "workers"), [("vmap", 16), ("two devices", 16), ("pmap", 8)])
-def test_float16_does_not_overflow_in_the_sum(way, workers):
-    tx, x = jaxsgd.distribute(optax.sgd(1.0), allreduce(cast("float16")), workers), jnp.zeros(2)
-    updates, _ = WAYS[way](tx.update, workers)(
-        *stack((jnp.array([3e4, 1e9]), tx.init(x), x), workers)
-    )
-    assert_array_equal(updates[0], [-30000, -32768])
+def test_float16_carries_all_that_it_can_hold_whatever_the_workers(way, workers):
+    tx, x = jaxsgd.distribute(optax.sgd(1.0), allreduce(cast("float16")), workers), jnp.zeros(4)
+    gradient = jnp.array([6e4, 2.0**-24, 1e9, np.inf])
+    updates, _ = WAYS[way](tx.update, workers)(*stack((gradient, tx.init(x), x), workers))
+    assert_array_equal(-updates[0], [6e4, 2.0**-24, 65504, np.inf])
 
 
 def test_adaptive_threshold_sends_zero_or_theta_and_keeps_the_excess():

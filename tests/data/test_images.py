@@ -1,4 +1,5 @@
 import shutil
+import struct
 import unicodedata
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxsgd import UsageError
 from jaxsgd.data import images
 from jaxsgd.data.sources import read_dataset
 from tests.support.files import everything, pictures, save_folder, save_image
+from tests.support.training import plan_for
 
 PIXELS = pictures(8)
 
@@ -91,6 +93,53 @@ def test_a_folder_without_splits_is_told_the_layout(tmp_path):
     save_image(tmp_path / "cat/0.png", PIXELS[0])
     with pytest.raises(UsageError, match="train/<class>/<image>"):
         read(tmp_path)
+
+
+def test_a_test_split_without_labels_gives_way_to_val(tmp_path):
+    save_folder(tmp_path, PIXELS, ("train", "val"), ("cat/images", "dog/images"))
+    save_image(tmp_path / "test/images/0.png", PIXELS[0])
+    save_image(tmp_path / "test/1.png", PIXELS[0])
+    assert_array_equal(read(tmp_path).test.inputs, PIXELS[4:])
+
+
+@pytest.mark.parametrize("home", ["train", "."])
+def test_training_images_alone_need_validation(tmp_path, home):
+    save_folder(tmp_path, PIXELS, [home], ("a", "b", "c", "d"))
+    assert plan_for(dataset=tmp_path, validation=0.25).dataset.test.size == 2
+    with pytest.raises(UsageError, match=r"no test split with labels.*set validation"):
+        plan_for(dataset=tmp_path)
+
+
+@pytest.mark.parametrize("test", ["ann/cat", "cat"])
+def test_clients_are_not_taken_for_classes(tmp_path, test):
+    save_folder(tmp_path / "train", PIXELS, ("ann", "bob"))
+    save_image(tmp_path / "test" / test / "0.png", PIXELS[0])
+    with pytest.raises(UsageError, match="looks like <client>/<class>/<image>"):
+        read(tmp_path)
+    shutil.rmtree(tmp_path / "test")
+    save_image(tmp_path / "test/ann/0.png", PIXELS[0])
+    assert read(tmp_path).classes == ["ann", "bob"], "the test split shows that they are classes"
+
+
+def test_a_photo_is_turned_although_its_other_tags_are_nonsense(tmp_path):
+    tags = struct.pack("<HHIHH", 274, 3, 1, 6, 0) + struct.pack("<HHII", 282, 10, 1, 38)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + struct.pack("<Iii", 0, -1, 0)
+    save_image(save_folder(tmp_path, PIXELS)[0], np.rot90(PIXELS[0]), exif=exif)
+    assert_array_equal(everything(read(tmp_path))[0], PIXELS)
+
+
+@pytest.mark.parametrize("name", ["y_train.npy", "x_test.npy", "facts.json"])
+def test_a_damaged_cache_entry_is_decoded_again(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("JAXSGD_CACHE", str(tmp_path / "cache"))
+    save_folder(tmp_path / "data", PIXELS)
+    facts = read(tmp_path / "data").facts()
+    (file,) = (tmp_path / "cache").rglob(name)
+    content = file.read_bytes()
+    file.write_bytes(content.replace(b"cat", b"bat") if "json" in name else content[:-8] + bytes(8))
+    dataset = read(tmp_path / "data")
+    assert dataset.facts() == facts
+    assert_array_equal(everything(dataset)[0], PIXELS)
+    assert everything(dataset)[1].tolist() == [0, 0, 1, 1] * 2
 
 
 def test_images_are_decoded_once_and_again_after_a_change(tmp_path, monkeypatch):

@@ -49,7 +49,10 @@ def test_labels_in_any_form(tmp_path, y, classes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"y_test": None}, "lacks y_test"),
+        ({"y_train": None}, "lacks y_train"),
+        ({"client_train": Y[:6]}, "client_train would be ignored"),
+        ({"y": np.where(np.arange(9) == 4, np.nan, Y)}, r"y_train\[4\] holds NaN"),
+        ({"x": X + 0.5, "x_test": X[6:] / 255}, "scale both splits alike"),
         ({"y_train": Y[:5]}, "6 examples and 5 labels"),
         ({"y": Y + 0.5}, "y_train .* does not give one class"),
         ({"y": np.ones((9, 3))}, "y_train .* does not give one class"),
@@ -58,7 +61,7 @@ def test_labels_in_any_form(tmp_path, y, classes):
         ({"x": np.where(X[2, 0, 0] == X, np.nan, X)}, r"x_train\[\d\] holds NaN"),
         ({"x_test": X[6:] / 255}, "scale both splits alike"),
         ({"x_test": X[6:, :5]}, "same shape"),
-        ({"x_test": X[:0], "y_test": Y[:0]}, "at least one"),
+        ({"x_train": X[:0], "y_train": Y[:0]}, "at least one"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(tmp_path, changes, message):

@@ -66,6 +66,22 @@ def test_hosts_of_different_speeds_take_the_same_steps_in_each_call(tmp_path):
     assert rows(tmp_path)[-1]["step"] == 20
 
 
+def test_a_suspended_host_is_named_and_waited_for(tmp_path):
+    code = (
+        "from jaxsgd import cli; from jaxsgd.hosts import lifeline; "
+        "lifeline._BEAT_SECONDS, lifeline._QUIET_SECONDS = 0.2, 2; exit(cli.main())"
+    )
+    host = ["-c", code, *command(tmp_path, **SETTINGS)[1:]]
+    with started(*together(host, host)) as processes:
+        wait_for(tmp_path, "checkpoints/6", processes)
+        processes[1].send_signal(signal.SIGSTOP)
+        complaint = processes[0].stderr.readline()
+        processes[1].send_signal(signal.SIGCONT)
+        assert [status for status, *_ in outcomes(processes)] == [0, 0]
+    assert complaint.startswith("Waiting for process 1 (127.0.0.1)")
+    assert rows(tmp_path)[-1]["step"] == 60
+
+
 def test_hosts_with_other_settings_are_refused(tmp_path):
     with started(*together(command(tmp_path), command(tmp_path, seed=1))) as processes:
         for status, _, errors in outcomes(processes):

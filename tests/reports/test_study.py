@@ -1,3 +1,4 @@
+import copy
 import csv
 import html.parser
 import json
@@ -12,7 +13,7 @@ from jaxsgd import study
 from jaxsgd.cli import main
 from jaxsgd.data.sources import read_dataset
 from jaxsgd.options import parse_sweep
-from tests.support.training import TINY, files, train
+from tests.support.training import TINY, Crash, files, train
 
 SCRIPT, FORMULA = "<script>alert(1)</script> $\\frac$", "=SUM(A1:A9)"
 ENTRIES = {
@@ -131,6 +132,43 @@ def test_a_report_groups_loose_runs_by_all_but_their_seed(done, tmp_path):
     }
 
 
+def test_a_copied_run_is_no_further_seed(done, tmp_path):
+    for name in ("run", "run (copy)"):
+        shutil.copytree(next(done[0].glob("local_sgd*")), tmp_path / name)
+    (row,) = jaxsgd.report(tmp_path)
+    assert (row["seeds"], row["test_accuracy_deviation"]) == (1, None)
+
+
+def test_earlier_entries_stay_while_the_shared_settings_do(done, tmp_path, capsys):
+    home = shutil.copytree(done[0], tmp_path / "study")
+    logged = {**TINY, "callback": lambda row, model: row["step"] == 8}
+    summary = jaxsgd.compare(logged, {"new": "local", FORMULA: ENTRIES[FORMULA]}, home)
+    assert [row["label"] for row in summary] == [*ENTRIES, "new"]
+    assert summary[0]["test_accuracy"] == done[1][0]["test_accuracy"]
+    assert [row["status"] for row in summary[1::2]] == ["finished", "1 stopped"]
+    assert len(jaxsgd.compare({**TINY, "steps": 2}, {"new": "local"}, home)) == 1
+    assert "left out of the report: steps was 12, now 2" in capsys.readouterr().out
+
+
+def test_an_entry_keeps_what_it_pins_and_a_killed_sweep_can_be_reported(tmp_path):
+    pinned = jaxsgd.default_config()
+    pinned.learning_rate, pinned.seed = 0.05, 7
+    entries = {"pinned": copy.deepcopy(pinned), "swept": "local"}
+
+    def kill_the_second_trial(row, model):
+        if len(list(tmp_path.glob("*/config.json"))) == 3:
+            raise Crash
+
+    config = {**TINY, "steps": 4, "callback": kill_the_second_trial}
+    with pytest.raises(Crash):
+        jaxsgd.compare(config, entries, tmp_path, sweep={"learning_rate": [0.01, 0.1]})
+    ((config, _, _),) = runs_of(tmp_path, 0)
+    assert (config.learning_rate, config.seed, config.steps, config.workers) == (0.05, 7, 4, 4)
+    assert [row["status"] for row in jaxsgd.report(tmp_path)] == ["finished", "1 unfinished"]
+    (tmp_path / "study.json").unlink()
+    assert sorted(row["seeds"] for row in jaxsgd.report(tmp_path)) == [0, 0, 1]
+
+
 def test_commas_inside_brackets_do_not_split():
     assert parse_sweep("model=mlp((3, 4)),cnn") == ("model", ["mlp((3, 4))", "cnn"])
 
@@ -143,6 +181,8 @@ def test_commas_inside_brackets_do_not_split():
         (["--sweep=lerning_rate=1,2"], "did you mean 'learning_rate'"),
         (["--sweep=learning_rate=1,fast"], "learning_rate must be a number"),
         (["--sweep=learning_rate"], "empty value"),
+        (["--compare=local", "--sweep=scheme=allreduce,sparta"], "every entry sets its own"),
+        (["--sweep=checkpoint_every=1,2"], "gives the same run"),
         (["--seeds=0"], "seeds must be"),
         (["--bandwidth=100"], "say bits or bytes"),
         (["--bandwidth=1Gbit", "--target=90"], "write it like 0.9 or 90%"),

@@ -1,5 +1,7 @@
 """What every scheme promises."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ every_scheme = pytest.mark.parametrize("text", SCHEMES)
 def test_the_table_has_every_scheme_topology_and_compressor():
     families = registry.families()
     names = [name for kind in ("schemes", "topologies", "compressors") for name in families[kind]]
-    assert [name for name in names if f"{name}(" not in " ".join(SCHEMES)] == []
+    assert set(names) - set(re.findall(r"(\w+)\(", " ".join(SCHEMES))) == set()
 
 
 @every_scheme
@@ -30,6 +32,20 @@ def test_it_agrees_with_a_numpy_loop(text, workers, float64):
     assert_close(flat(seen[-1][0]), expected.x, 1e-10)
     result = expected.x.mean(0) if expected.result is None else expected.result
     assert_close(flat(stack(tx.result(*seen[-1]), 1))[0], result, 1e-10)
+
+
+@pytest.mark.parametrize(
+    "text", [t for t in SCHEMES if any(map(build(t).owns, ("result", "close")))]
+)
+def test_a_run_that_is_closed_after_any_step_agrees_with_a_numpy_loop(text, float64):
+    problem = Problem(5, np.float64)
+    tx, seen = history(build(text, 5), problem, STEPS, optimizer_for(text))
+    for steps, stacks in enumerate(seen, start=1):
+        expected = reference.Simulation(problem).run(SCHEMES[text], steps, close=True)
+        params, state = tx.close(*stacks)
+        result = expected.x.mean(0) if expected.result is None else expected.result
+        assert_close(flat(stack(tx.result(params, state), 1))[0], result, 1e-10)
+        assert_close(flat(params), expected.x, 1e-10)
 
 
 @every_scheme
@@ -67,9 +83,26 @@ class Growing(jaxsgd.Scheme):
         return me.replace(state=me.params)
 
 
+class NeverClosed(jaxsgd.Scheme):
+    def init(self, me, workers):
+        return me.params
+
+    def after_update(self, me, workers):
+        sync = workers.step % 3 == 0
+        return workers.when(sync, lambda me: me.replace(state=workers.mean(me.params)), me)
+
+    def result(self, me):
+        return me.state
+
+
 @pytest.mark.parametrize(
     ("scheme", "message"),
-    [(Uncounted(), "counted 0 bytes"), (Forgetful(), "me.state"), (Growing(), "its structure")],
+    [
+        (Uncounted(), "counted 0 bytes"),
+        (Forgetful(), "me.state"),
+        (Growing(), "its structure"),
+        (NeverClosed(), "give the scheme a close"),
+    ],
 )
 def test_a_scheme_that_breaks_the_contract_is_caught(scheme, message):
     with pytest.raises(AssertionError, match=message):

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxsgd
+from jaxsgd.stepper import Held
 from jaxsgd.testing import Problem
 from tests.support.running import assert_close, fed, final, history
 from tests.support.table import build
@@ -27,7 +28,8 @@ def quadratic(text, steps=2000, optimizer=None, workers=8, sizes=None, devices=N
         update, state = tx.update(
             jnp.array(A)[client] * (x - jnp.array(B)[client]), state, x, **extra
         )
-        return (x + update, state), (x + update, tx.stepper.report(x + update, state)[0])
+        me, _ = tx.stepper.view(Held(x + update, state))
+        return (x + update, state), (x + update, tx.stepper.scheme.result(me))
 
     def run(x):
         (_, state), seen = jax.lax.scan(step, (x, tx.init(x)), length=steps)

@@ -35,7 +35,12 @@ class Simulation:
         self.m = MOMENTUM * self.m + (self.gradient() if gradient is None else gradient)
         return -RATE * self.m
 
-    def run(self, rule, steps):
+    def ends(self, every):
+        """Whether a round of `every` steps ends now: in its time, or because the run is closed."""
+        return self.t % every == 0 or self.t == self.closed_after
+
+    def run(self, rule, steps, close=False):
+        self.closed_after = steps if close else None
         for self.t in range(1, steps + 1):
             rule(self)
         return self
@@ -70,11 +75,11 @@ def local(s):
     s.x = s.x + s.update()
 
 
-def mixing(mix, every=1, momentum=False):
+def mixing(mix, every=1, momentum=False, closes=False):
     """A rule that only mixes."""
 
     def rule(s):
-        if s.t % every == 0:
+        if s.ends(every) if closes else s.t % every == 0:
             s.x = mix(s.x, s.t // every - 1)
             s.m = mix(s.m, s.t // every - 1) if momentum else s.m
 
@@ -102,7 +107,7 @@ def allreduce(s):
 
 
 def local_sgd(every, momentum=True, start=0):
-    return lambda s: (allreduce if s.t <= start else gossip(complete, every, momentum))(s)
+    return lambda s: (allreduce if s.t <= start else gossip(complete, every, momentum, True))(s)
 
 
 # A compressor here maps the simulation and the rows v_i to the rows q_i.
@@ -111,7 +116,7 @@ def local_sgd(every, momentum=True, start=0):
 def cast(dtype):
     def compress(s, v):
         s.rounded = lambda total: total.astype(np.float32).astype(dtype).astype(np.float64)
-        return (v / len(v)).astype(np.float32).astype(dtype).astype(np.float64) * len(v)
+        return v.astype(np.float32).astype(dtype).astype(np.float64)
 
     return compress
 
@@ -206,11 +211,16 @@ def parameter_server(every=1, pull=True, periods=None):
         x, m, idle = s.x, s.m, s.t % period != 0
         local(s)
         s.x[idle], s.m[idle] = x[idle], m[idle]
-        pushers = s.t % (every * period) == 0
-        z += (s.x - base)[pushers].sum(0) / s.n
-        if pull:
-            s.x[pushers] = z[pushers]
-        base[pushers], s.result = s.x[pushers], z[0]
+
+        def push(pushers):
+            z[:] += (s.x - base)[pushers].sum(0) / s.n
+            if pull:
+                s.x[pushers] = z[pushers]
+            base[pushers], s.result = s.x[pushers], z[0]
+
+        push(s.t % (every * period) == 0)
+        if s.t == s.closed_after:
+            push((s.x != base).any(1))
 
     return rule
 

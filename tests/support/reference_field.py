@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import scipy.fft
 
-from jaxsgd.shuffling import shuffled, uniform
+from tests.support import draws
 from tests.support.reference import local, mean, ring
 
 
@@ -82,7 +82,7 @@ def sign(s, v):
 
 def positions(s, fraction):
     size = s.x.shape[1]
-    return np.asarray(shuffled(s.key(s.t), np.arange(np.ceil(fraction * size)), size))
+    return draws.permutation(s.key(s.t), size)[: int(np.ceil(fraction * size))]
 
 
 def random_k(fraction):
@@ -92,11 +92,11 @@ def random_k(fraction):
 def quantize(bits, shrunk=False):
     def compress(s, v):
         keys = [jax.random.fold_in(s.key(s.t), np.uint32(2**32 - 1 - i)) for i in range(s.n)]
-        draws = np.array([uniform(own, v.shape[1]) for own in keys])
+        drawn = np.array([draws.uniform(own, v.shape[1]) for own in keys])
         h = abs(v).max(1, keepdims=True) / (2 ** (bits - 1) - 1)
         f = v / h - np.floor(v / h)
         energy, variance = (v**2).sum(1, keepdims=True), h**2 * (f * (1 - f)).sum(1, keepdims=True)
-        return h * (np.floor(v / h) + (draws < f)) * (energy / (energy + variance) if shrunk else 1)
+        return h * (np.floor(v / h) + (drawn < f)) * (energy / (energy + variance) if shrunk else 1)
 
     return compress
 
@@ -159,7 +159,7 @@ def elastic(every):
     def rule(s):
         local(s)
         z = s.kept("z", s.start)
-        if s.t % every == 0:
+        if s.ends(every):
             e = 0.9 / s.n * (s.x - z)
             s.x = s.x - e
             z += e.sum(0)
@@ -172,17 +172,28 @@ def diloco(every, rate=0.7, beta=0.9, nesterov=True, inner=local, send=None, par
     def rule(s):
         inner(s)
         z, m, pending = s.kept("z", s.start), s.kept("outer"), s.kept("pending")
+
+        def measure(columns):
+            drift = z - s.x * s.memory.pop("w", 1)
+            pending[:, columns] = mean(send(s, drift) if send else drift)[:, columns]
+
+        def move(columns):
+            g, mix = pending[:, columns], 0.5 if delay else 0
+            m[:, columns] = beta * m[:, columns] + g
+            z[:, columns] -= rate * (g + beta * m[:, columns] if nesterov else m[:, columns])
+            s.x[:, columns] = mix * s.x[:, columns] + (1 - mix) * z[:, columns]
+
         for f, leaves in enumerate(parts or [range(len(s.leaves))]):
             columns = np.r_[tuple(s.leaves[leaf] for leaf in leaves)]
             times = range((f + 1) * every // len(parts or [0]), s.t + 1, every)
+            is_last = s.t == s.closed_after
             if s.t in times:
-                drift = z - s.x * s.memory.pop("w", 1)
-                pending[:, columns] = mean(send(s, drift) if send else drift)[:, columns]
-            if s.t - delay in times:
-                g, mix = pending[:, columns], 0.5 if delay else 0
-                m[:, columns] = beta * m[:, columns] + g
-                z[:, columns] -= rate * (g + beta * m[:, columns] if nesterov else m[:, columns])
-                s.x[:, columns] = mix * s.x[:, columns] + (1 - mix) * z[:, columns]
+                measure(columns)
+            if s.t - delay in times or (is_last and times and times[-1] + delay > s.t):
+                move(columns)
+            if is_last and s.t not in times:
+                measure(columns)
+                move(columns)
         s.result = z[0]
 
     return rule
@@ -193,7 +204,7 @@ def federated(every, prox=0.0, scaffold=False):
         z, c, own, total = s.kept("z", s.start), s.kept("c"), s.kept("own"), s.kept("total")
         total += (g := s.gradient())
         s.x = s.x + s.update(g + prox * (s.x - z) + (c - own) * scaffold)
-        if s.t % every == 0:
+        if s.ends(every):
             z[:], own[:], c[:], total[:] = mean(s.x), total / every, mean(total / every), 0
             s.x, s.m = z.copy(), 0 * s.m
         s.result = z[0]

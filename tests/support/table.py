@@ -25,7 +25,7 @@ SCHEMES = {
     "chain(gossip(circulant((-2, 0, 2)), order='before'), gossip(rotating_leader()), "
     "local_sgd(every=4))": ref.around(
         before=[ref.mixing(ref.circulant(-2, 0, 2))],
-        after=[ref.mixing(ref.rotating_leader), ref.mixing(ref.complete, 4, True)],
+        after=[ref.mixing(ref.rotating_leader), ref.mixing(ref.complete, 4, True, closes=True)],
     ),
     "share_updates(scale=0.5)": ref.share_updates(scale=0.5),
     "share_updates(top_k(0.2), encode='sum')": ref.share_updates(

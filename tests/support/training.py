@@ -3,7 +3,9 @@
 import flax.linen as nn
 
 import jaxsgd
+from jaxsgd.config import Settings
 from jaxsgd.training.console import Console
+from jaxsgd.training.planning import make_plan
 
 TINY = {
     "model": "mlp(hidden=(16,))",
@@ -27,6 +29,11 @@ class Noisy(nn.Module):
 
 def train(workdir, **changes):
     return jaxsgd.train({**TINY, **changes}, workdir)
+
+
+def plan_for(**changes):
+    """All that a run checks before it compiles anything."""
+    return make_plan(Settings.from_config({**TINY, **changes}))
 
 
 def untimed(rows):

@@ -1,9 +1,12 @@
+import tracemalloc
+
 import networkx
 import numpy as np
 import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.sparse import csr_array
 
 import jaxsgd
 from jaxsgd.topologies.routes import decompose
@@ -98,7 +101,7 @@ def test_lossy_links_keep_w_doubly_stochastic_and_cost_the_same():
 def test_any_matrix_takes_as_many_permutes_as_its_largest_degree(size, seed):
     rng = np.random.default_rng(seed)
     matrix = rng.random((size, size)) * (rng.random((size, size)) < 0.4) * (1 - np.eye(size))
-    routes, rebuilt = decompose(matrix), np.zeros((size, size))
+    routes, rebuilt = decompose(csr_array(matrix)), np.zeros((size, size))
     for route in routes:
         assert sorted(route.sources) == list(range(size))
         rebuilt[np.arange(size), route.sources] += route.weights
@@ -137,3 +140,20 @@ def test_messages_a_round_with_16_workers(text, sent, payload):
 def test_a_topology_that_a_scheme_cannot_use_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
         jaxsgd.distribute(optax.sgd(0.1), build(text, 3), 3)
+
+
+def test_forty_thousand_workers_need_no_dense_matrix():
+    class dense(jaxsgd.Topology):
+        def matrix(self, size, round=0):
+            return np.eye(size)
+
+    tracemalloc.start()
+    jaxsgd.distribute(optax.sgd(1), jaxsgd.gossip(jaxsgd.torus()), 40_000)
+    jaxsgd.distribute(optax.sgd(1), jaxsgd.relay(), 40_000)
+    with pytest.raises(ValueError, match="39,999 different permutes"):
+        jaxsgd.star().routes(40_000)
+    with pytest.raises(ValueError, match="limit is 16,384 workers"):
+        dense().routes(40_000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 100e6

@@ -8,7 +8,7 @@ from jaxsgd import trees
 from jaxsgd.config import Settings
 from jaxsgd.data.sources import read_dataset
 from jaxsgd.training.feed import supply_for
-from jaxsgd.training.plan import make_plan
+from jaxsgd.training.planning import make_plan
 from jaxsgd.training.step import Program
 from tests.support.running import assert_close
 from tests.support.training import TINY, train, untimed

@@ -13,7 +13,7 @@ from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
 import jaxsgd
-from jaxsgd.config import read_config
+from jaxsgd import read_config
 from jaxsgd.data.sources import read_dataset
 from tests.support.running import assert_close, flat
 from tests.support.training import TINY, Crash, Noisy, crash_at, files, train, untimed

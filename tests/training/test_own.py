@@ -1,5 +1,7 @@
 """A user's own data, loss, callback, first weights and text."""
 
+import tracemalloc
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import jaxsgd
 from jaxsgd.data.sources import read_dataset
 from jaxsgd.training import feed
 from tests.support.running import assert_close
-from tests.support.training import Crash, Noisy, crash_at, train, untimed
+from tests.support.training import Crash, crash_at, plan_for, train, untimed
 
 X = np.random.default_rng(0).normal(size=(203, 5))
 Y = X @ np.arange(5.0) + 0.01 * np.sin(np.arange(203))
@@ -46,24 +48,13 @@ def test_regression_on_pytrees_finds_least_squares_and_resumes(tmp_path, monkeyp
     assert rows[-1]["test_error"] == pytest.approx(float(abs(errors).mean()), rel=1e-3)
     assert "test_accuracy" not in rows[-1]
 
-    changes = {"dataset": regression(Y + 1)["dataset"], "model": Noisy(), "callback": print}
-    for key, value in {**changes, "loss": lambda o, t: abs(o["value"] - t["value"])}.items():
+    changes = {
+        "dataset": regression(Y + 1)["dataset"],
+        "loss": lambda o, t: o["value"] - t["value"],
+    }
+    for key, value in changes.items():
         with pytest.raises(ValueError, match=f"other settings \\({key} was"):
             train(tmp_path, **{**settings, key: value})
-
-
-@pytest.mark.parametrize(
-    ("loss", "message"),
-    [
-        (None, "set a loss"),
-        (lambda o, t: ((o[:, 0] - t) ** 2).mean(), "leave out the mean"),
-        (lambda o, t: (o - t) ** 2, "every output with every target"),
-    ],
-)
-def test_a_loss_that_would_mislead_is_refused(tmp_path, loss, message):
-    with pytest.raises(ValueError, match=message):
-        train(tmp_path / "run", dataset=jaxsgd.from_arrays((X, Y), (X, Y)), loss=loss)
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("pair", [X, (X, Y[:5]), (X[:, :2], Y), (X.astype(str), Y)])
@@ -72,7 +63,7 @@ def test_arrays_that_do_not_match_are_refused(pair):
         jaxsgd.from_arrays((X, Y), pair)
 
 
-def test_a_callback_sees_each_row_and_can_end_the_run_for_good(tmp_path):
+def test_a_callback_sees_each_row_and_can_end_the_run_for_good(tmp_path, capsys):
     seen = []
 
     def callback(row, model):
@@ -83,6 +74,51 @@ def test_a_callback_sees_each_row_and_can_end_the_run_for_good(tmp_path):
     assert train(tmp_path, callback=callback).metrics == rows
     assert seen == [(4, (1, 10)), (8, (1, 10))]
     assert [row.get("stopped") for row in rows] == [None, True]
+    assert capsys.readouterr().out.count("Its callback stopped the run after step  8/12") == 2
+
+
+def test_only_true_ends_a_run(tmp_path):
+    answers = iter([17, {"logged": True}, "True", np.ones(2, bool), 1, jnp.array(True)])
+    rows = train(tmp_path, eval_every=1, callback=lambda row, model: next(answers)).metrics
+    assert rows[-1]["step"] == 6
+
+
+def test_a_partition_by_client_id_keeps_its_clients_under_validation():
+    ids = np.arange(160) % 4
+
+    class by_id(jaxsgd.Partition):
+        def split(self, labels, clients, rng):
+            return [np.flatnonzero(ids == client) for client in range(clients)]
+
+    dataset = jaxsgd.from_arrays((np.c_[ids, X[:160]], ids))
+    plan = plan_for(dataset=dataset, partition=by_id(), validation=0.25)
+    held = [plan.dataset.train.take(share) for share in plan.shares]
+    assert [set(batch.inputs[:, 0]) for batch in held] == [{0}, {1}, {2}, {3}]
+    assert sum(batch.size for batch in held) == 120
+
+
+@pytest.mark.parametrize(
+    ("share", "message"),
+    [(np.arange(1437) < 9, "flatnonzero"), ([0, 1437], "from 0 to 1437"), ([-1], "from -1")],
+)
+def test_shares_that_are_no_indices_are_refused(share, message):
+    class wrong(jaxsgd.Partition):
+        def split(self, labels, clients, rng):
+            return [share] * clients
+
+    with pytest.raises(jaxsgd.UsageError, match=message):
+        plan_for(partition=wrong())
+
+
+def test_validation_copies_no_mapped_array(tmp_path):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (20_000, 1000))
+    dataset = jaxsgd.from_arrays((x, np.arange(20_000) % 2))
+    tracemalloc.start()
+    plan = plan_for(dataset=dataset, validation=0.3)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (plan.dataset.train.size, plan.dataset.test.size) == (14_000, 6_000)
+    assert peak < x.nbytes / 8
 
 
 def test_init_from_a_run_or_variables_with_a_new_head(tmp_path, capsys):
@@ -141,18 +177,16 @@ def test_a_transformer_cannot_see_ahead():
     assert (abs(logits[0] - logits[1]).max(1) > 1e-6).tolist() == [False, False, True, True]
 
 
-def test_text_is_read_alike_from_a_file_and_an_untidy_folder(tmp_path):
-    (tmp_path / "book.txt").write_bytes(f"{TEXT}\n{TEXT[::-1]}".encode())
-    (folder := tmp_path / "parts").mkdir()
-    (folder / "a.TXT").write_text(TEXT, "utf-8-sig", newline="\r\n")
-    (folder / "B.md").write_text(TEXT[::-1], "utf-8")
-    (folder / "._a.TXT").write_bytes(b"\0")
-    dataset = read_dataset(str(tmp_path / "book.txt"), context=8)
-    assert read_dataset(str(folder), context=8).fingerprint == dataset.fingerprint
-    whole = (tmp_path / "book.txt").read_bytes()
-    assert whole.startswith(dataset.train.inputs.tobytes() + dataset.test.inputs.tobytes())
-    assert whole[1:].startswith(dataset.train.targets.tobytes() + dataset.test.targets.tobytes())
-    assert dataset.test.size == pytest.approx(dataset.train.size / 9, abs=1)
-    (tmp_path / "book.txt").write_text(TEXT, "utf-16")
-    with pytest.raises(ValueError, match="neither UTF-8 text"):
-        read_dataset(str(tmp_path / "book.txt"))
+def test_tokens_decide_the_vocabulary_whatever_masks_the_targets():
+    def vocabulary(largest, model="transformer(8, 1, 2)"):
+        tokens = np.random.default_rng(0).integers(largest, size=(40, 6))
+        tokens[0, 0] = largest
+        targets = np.where(tokens % 2, -100, np.roll(tokens, -1, axis=1) // 2)
+        dataset = jaxsgd.from_arrays((tokens, targets), (tokens, targets))
+        plan = plan_for(dataset=dataset, model=model, loss=lambda o, t: o[..., 0] * (t >= 0))
+        return plan.variables["params"]["Embed_0"]["embedding"].shape[0]
+
+    assert [vocabulary(999), vocabulary(50_251)] == [1000, 50_257]
+    assert vocabulary(999, "transformer(8, 1, 2, classes=1024)") == 1024
+    with pytest.raises(jaxsgd.UsageError, match="token 999, and the model has classes=256"):
+        vocabulary(999, "transformer(8, 1, 2, classes=256)")

@@ -1,3 +1,5 @@
+import types
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,10 +10,12 @@ import jaxsgd
 from jaxsgd.cli import main
 from jaxsgd.config import Settings
 from jaxsgd.data.sources import read_dataset
+from jaxsgd.training import profiling
 from jaxsgd.training.feed import supply_for
-from jaxsgd.training.plan import make_plan
+from jaxsgd.training.planning import make_plan
 from jaxsgd.training.precision import all_finite
 from jaxsgd.training.step import Program
+from jaxsgd.trees import flatten
 from tests.support.running import assert_close, flat
 from tests.support.training import TINY, Noisy, train
 
@@ -63,7 +67,7 @@ def test_an_idle_worker_keeps_its_statistics():
 
 def test_rows_hold_the_schemes_figures_and_its_model_is_evaluated(tmp_path):
     scheme = "chain(allreduce(adaptive_threshold()), parameter_server(every=8))"
-    rows = train(tmp_path, scheme=scheme, partition="full").metrics
+    rows = train(tmp_path, scheme=scheme, partition="full", steps=16).metrics
     assert {"staleness", "density", "threshold", "entries_sent"} <= rows[0].keys()
     assert rows[0]["test_loss"] != rows[1]["test_loss"] == rows[2]["test_loss"]
 
@@ -90,11 +94,40 @@ def test_dropout_differs_by_worker_and_step_and_images_are_resized():
 
 
 def test_profile_divides_a_step_and_saves_a_trace(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("jaxsgd.training.profiling._SECONDS", 0.05)
-    assert main(["--config=digits_ring", f"--workdir={tmp_path}", "--profile"]) == 0
-    lines = [line.split() for line in capsys.readouterr().out.splitlines() if "%" in line]
-    assert [line[0] for line in lines] == ["data", "gradients", "optimizer", "communication"]
-    assert sum(int(line[-1][:-1]) for line in lines) == pytest.approx(100, abs=2)
+    """The clock advances only where the model and the scheme say that they have run."""
+    now = [0.0]
+
+    def takes(seconds, x):
+        def tick(x):
+            now[0] += seconds
+            return np.zeros_like(x)
+
+        x = jax.lax.stop_gradient(x)
+        return jax.pure_callback(tick, x, x, vmap_method="broadcast_all")
+
+    class Slow(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(10)(x.reshape(len(x), -1) + takes(0.3, x.sum()))
+
+    class Talkative(jaxsgd.Scheme):
+        def after_update(self, me, workers):
+            waited = takes(0.1, flatten(me.params).sum())
+            return me.mixed(lambda leaves: [leaf + waited for leaf in leaves])
+
+    def clock():
+        now[0] += 1e-4
+        return now[0]
+
+    monkeypatch.setattr(profiling, "time", types.SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(profiling, "_SECONDS", 1e-4)
+    config = {"model": Slow(), "scheme": Talkative(), "workers": 2, "devices": 1}
+    monkeypatch.setattr("jaxsgd.cli.read_config", lambda name: config)
+    assert main(["--config=slow", f"--workdir={tmp_path}", "--profile"]) == 0
+    output = capsys.readouterr().out
+    shares = {line.split()[0]: line.split()[-1] for line in output.splitlines() if "%" in line}
+    assert shares == {"data": "0%", "gradients": "75%", "optimizer": "0%", "communication": "25%"}
+    assert "Fused in one program: 400.10 ms" in output
     assert list(tmp_path.rglob("*.xplane.pb"))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import signal
 
 import filelock
@@ -131,8 +132,52 @@ def test_ctrl_c_during_the_last_step_is_not_swallowed(tmp_path):
     assert train(tmp_path, callback=interrupt).metrics[-1]["step"] == 12
 
 
+HARM = {
+    "a flipped bit": ("model.npz", lambda old: old[:900] + bytes([old[900] ^ 1]) + old[901:]),
+    "a blank line": ("metrics.jsonl", lambda old: old.replace(b"\n", b"\n\n", 1)),
+    "NULs": ("metrics.jsonl", lambda old: old[:99] + bytes(400) + old[499:]),
+    "an empty row": ("metrics.jsonl", lambda old: old + b"{}\n"),
+    "a cut": ("topologies.json", lambda old: old[:30]),
+}
+
+
+@pytest.mark.parametrize("harm", HARM)
+def test_a_damaged_file_is_named_and_then_restored(harm, unbroken, tmp_path):
+    name, damage = HARM[harm]
+    file = shutil.copytree(unbroken, tmp_path / "run") / name
+    file.write_bytes(damage(file.read_bytes()))
+    if harm != "a blank line":
+        with pytest.raises(jaxsgd.UsageError, match=f"{name} is damaged.*same command"):
+            (jaxsgd.load if name == "model.npz" else jaxsgd.report)(file.parent)
+    assert train(file.parent).metrics == rows(unbroken) == rows(file.parent)
+    assert_same_run(file.parent, unbroken)
+    assert (file.parent / "topologies.json").read_text() == (
+        unbroken / "topologies.json"
+    ).read_text()
+
+
+def test_without_checkpoints_a_damaged_run_is_not_trained_over(unbroken, tmp_path):
+    workdir = shutil.copytree(unbroken, tmp_path / "run", ignore=lambda *_: ["checkpoints"])
+    (workdir / "metrics.jsonl").write_text("{}\n")
+    before = files(workdir)
+    with pytest.raises(jaxsgd.UsageError, match=r"metrics\.jsonl is damaged"):
+        train(workdir)
+    assert files(workdir) == before
+
+
+@pytest.mark.parametrize("field", ["data", "settings", "steps", "versions"])
+def test_a_record_that_lacks_a_field_is_named(field, unbroken, tmp_path):
+    record = json.loads((unbroken / "config.json").read_text())
+    del record[field]
+    (tmp_path / "config.json").write_text(json.dumps(record))
+    for attempt in (jaxsgd.load, train):
+        with pytest.raises(jaxsgd.UsageError, match=f"config.json is damaged: '{field}'"):
+            attempt(tmp_path)
+
+
 def test_a_busy_workdir_is_refused(tmp_path):
-    with filelock.FileLock(tmp_path / ".lock0"), pytest.raises(ValueError, match="another run"):
+    message = r"another run.*delete .*\.lock0"
+    with filelock.FileLock(tmp_path / ".lock0"), pytest.raises(ValueError, match=message):
         train(tmp_path)
 
 

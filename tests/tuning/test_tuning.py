@@ -1,5 +1,7 @@
 """The faster operations, against XLA's and Flax's own, gradients included."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -143,6 +145,54 @@ def test_a_whole_model(model, side):
             return model.apply(given, x, train=True, mutable=["batch_stats"])[0]
 
         assert_tuned_agrees(logits, variables["params"], tolerance=1e-9)
+
+
+def test_batch_norm_and_pooling_are_rewritten():
+    x, norm = np.float32(normal(4, 6, 6, 3)), nn.BatchNorm(use_running_average=False)
+    variables = norm.init(jax.random.key(0), x)
+
+    def normalise(x):
+        return norm.apply(variables, x, mutable=["batch_stats"])[0]
+
+    def pool(x):
+        return nn.max_pool(x, (2, 2), (2, 2))
+
+    def program(function):
+        return str(jax.make_jaxpr(jax.grad(lambda x: function(x).sum()))(x))
+
+    assert "optimization_barrier" not in program(normalise)
+    assert "optimization_barrier" in program(lambda x: tuned(normalise, x))
+    assert "select_and_scatter" in program(pool)
+    assert not re.search("select_and_scatter|reduce_window", program(lambda x: tuned(pool, x)))
+
+
+UNUSUAL = {
+    "an empty output": (conv(padding="VALID"), (2, 2, 2, 3), np.float32),
+    "no examples": (conv(), (0, 5, 5, 3), np.float32),
+    "complex": (conv(), (2, 5, 5, 3), np.complex64),
+    "integers": (conv(), (2, 5, 5, 3), np.int32),
+    "a wider result": (
+        lambda x, w: lax.conv_general_dilated(
+            x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 1, 1, None, np.float32
+        ),
+        (2, 5, 5, 3),
+        jnp.bfloat16,
+    ),
+    "an empty pool": (lambda x, w: nn.max_pool(x, (3, 3)), (2, 2, 2, 3), np.float32),
+    "complex BatchNorm": (
+        lambda x, w: nn.BatchNorm(False).init_with_output(jax.random.key(0), x * (1 + 2j))[0],
+        (2, 5, 5, 3),
+        np.float32,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_operands_give_what_xla_gives(name):
+    function, shape, dtype = UNUSUAL[name]
+    x, w = (3001 * normal(*shape)).astype(dtype), (3001 * normal(3, 3, 3, 4)).astype(dtype)
+    expected, found = jax.jit(lambda x, w: (function(x, w), tuned(function, x, w)))(x, w)
+    np.testing.assert_array_equal(found, expected, strict=True)
 
 
 def test_a_barrier_keeps_its_two_sides_from_fusing():
