@@ -17,7 +17,7 @@ from jaxsgd.reports.report import report
 from jaxsgd.study import compare, label_entries
 from jaxsgd.training import profiling
 from jaxsgd.training.loop import Run
-from jaxsgd.training.planning import make_plan
+from jaxsgd.training.planning import make_plan, reader_for
 from jaxsgd.training.signals import Interrupted
 
 
@@ -57,7 +57,9 @@ def _train(options: flags.FlagValues) -> None:
     if options.distributed or hosts != (None, None, None):
         connect(*hosts)
     name, config, overrides = _configure(options)
-    plan = make_plan(Settings.from_config(overridden(config, overrides)))
+    plan = make_plan(
+        Settings.from_config(overridden(config, overrides)), reader_for(options.workdir)
+    )
     run = Run(plan, options.workdir, name, same_code=options.same_code)
     if options.profile:
         folder = run.store.folder.path / "profile"

@@ -116,8 +116,6 @@ def _unknowable(name: str, stored: Record, wanted: Record) -> str:
     """For a key whose value differs: why that need not mean a change."""
     before, now = (str(record["settings"].get(name)) for record in (stored, wanted))
     is_format_1 = stored["format_version"] == 1
-    if name == "dataset" and is_format_1 and stored["data"]["is_text"] and before == now:
-        return "an earlier jaxsgd read text without tidying it"
     if CODE not in before or CODE not in now or before.split(CODE)[0] != now.split(CODE)[0]:
         return ""
     return upgrade_between(stored, wanted) if is_format_1 or name != "partition" else ""

@@ -3,6 +3,7 @@
 From 1 to 2:
 - A user's code counts by its trace, not its bytecode. `identity.compare` knows both.
 - The record gives the outputs of one of our models, and says whether the last round is closed.
+- Text is tidied. Beside a run that read it as it was saved, it is still read so.
 - A worker has its client's size, and what was accumulated in 16 bits is accumulated in 32.
 """
 

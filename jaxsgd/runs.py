@@ -214,6 +214,12 @@ def folder_for(record: Record, parent: Path, name: str, others: Collection[str] 
     return doubtful[0] if doubtful else named
 
 
+def stored_texts(home: Path) -> set[str]:
+    """The fingerprints of the texts of the run in `home`, or of the runs in its folders."""
+    records = filter(None, map(_stored_record, [home, *home.glob("*/")]))
+    return {record["data"]["fingerprint"] for record in records if record["data"]["is_text"]}
+
+
 def _stored_record(folder: Path) -> Record | None:
     with contextlib.suppress(OSError, UsageError):
         return _record_at(folder, (folder / "config.json").stat().st_mtime_ns)

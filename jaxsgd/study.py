@@ -12,7 +12,6 @@ import numpy as np
 from jaxsgd import identity, metrics, runs
 from jaxsgd.config import KEYS, Config, Settings, assigned, overridden
 from jaxsgd.config_files import read_config, shipped_configs
-from jaxsgd.data.sources import read_dataset
 from jaxsgd.errors import Diverged, UsageError, check_whole, unknown
 from jaxsgd.expressions import choose
 from jaxsgd.hosts import cluster
@@ -24,7 +23,7 @@ from jaxsgd.reports.summary import Summary
 from jaxsgd.training.console import BriefConsole
 from jaxsgd.training.loop import Run
 from jaxsgd.training.plan import Plan
-from jaxsgd.training.planning import make_plan
+from jaxsgd.training.planning import make_plan, reader_for
 from jaxsgd.training.step import Program
 
 _VALIDATION = 0.1
@@ -162,7 +161,7 @@ class _Study:
         check_home(home)
         self.home, self.sweep, self.index = home, sweep, Index.read_or_start(home)
         self._config, self._same_code = assigned(config), same_code
-        self._read = functools.cache(read_dataset)
+        self._read = functools.cache(reader_for(home))
 
     def check(self, label: str, changes: Changes, question: Question | None) -> identity.Record:
         """Finds what would be refused before any run takes time. Gives a final run's record."""

@@ -65,6 +65,14 @@ def test_a_stored_run_opens_and_ends_where_it_would_have(
     assert list(Path("runs").iterdir()) == [workdir]
 
 
+def test_a_stored_run_on_an_untidy_text_resumes_on_that_text(tmp_path, monkeypatch, capsys):
+    _, last_row = unpack(1, "text", tmp_path, monkeypatch)
+    resumed = jaxsgd.train(RUNS["text"]).metrics
+    assert "Resuming after step 8" in capsys.readouterr().out
+    assert_close(untimed(resumed[-1:]), untimed([last_row]), 1e-4)
+    assert jaxsgd.train(RUNS["text"]).metrics == resumed
+
+
 def test_a_finished_run_of_format_1_stays_as_it_is_and_says_what_it_lacks(
     tmp_path, monkeypatch, capsys
 ):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -68,6 +68,7 @@ class Dataset:
       classes: the label that each class index stands for.
       mean, deviation: of the training inputs, for each channel; None leaves inputs as they are.
       fingerprint: a hash of the content, wherever and however it was stored.
+      untidied: reads a text as format version 1 did, for the runs that it stored.
     """
 
     train: Split
@@ -78,6 +79,7 @@ class Dataset:
     fingerprint: str
     is_text: bool = False
     holes: tuple[Hole, ...] = ()
+    untidied: Callable[[], "Dataset"] | None = None
 
     def __repr__(self) -> str:
         return f"<Dataset of {self.train.size:,} training and {self.test.size:,} test examples>"

@@ -1,7 +1,10 @@
 """Text, as bytes for a language model to predict."""
 
+import dataclasses
 import json
 import re
+import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +31,20 @@ def read_text(files: list[Path], context: int, folder: Path | None = None) -> Da
     files = sorted(files, key=lambda file: str(file).casefold())
     train_files, test_files = _splits(files, folder) if folder else (files, [])
     if test_files:
-        train, test = _windows(train_files, context, 1), _windows(test_files, context, 1)
-        fingerprint = trees.fingerprint((train, test))
-    else:
-        whole = _windows(train_files, context, 10)
-        cut = whole.size - round(_HELD_OUT * whole.size)
-        train, test = whole.take(slice(cut)), whole.take(slice(cut, None))
-        fingerprint = trees.fingerprint(whole)
+        train = _windows(train_files, _tidy, context, least=1)
+        test = _windows(test_files, _tidy, context, least=1)
+        return _dataset(train, test, trees.fingerprint((train, test)))
+
+    def cut(tidy: Callable[[str], str]) -> Dataset:
+        whole = _windows(files, tidy, context, least=10)
+        end = whole.size - round(_HELD_OUT * whole.size)
+        train, test = whole.take(slice(end)), whole.take(slice(end, None))
+        return _dataset(train, test, trees.fingerprint(whole))
+
+    return dataclasses.replace(cut(_tidy), untidied=lambda: cut(str))
+
+
+def _dataset(train: Split, test: Split, fingerprint: str) -> Dataset:
     return Dataset(train, test, list(range(256)), None, None, fingerprint, is_text=True)
 
 
@@ -70,8 +80,9 @@ def _size(files: list[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _windows(files: list[Path], context: int, least: int) -> Split:
-    tokens = np.frombuffer(b"\n".join(map(_read, files)), np.uint8)
+def _windows(files: list[Path], tidy: Callable[[str], str], context: int, least: int) -> Split:
+    text = "\n".join(tidy(_read(file)) for file in files)
+    tokens = np.frombuffer(text.encode(), np.uint8)
     windows = (len(tokens) - 1) // context
     if windows < least:
         raise UsageError(
@@ -81,8 +92,13 @@ def _windows(files: list[Path], context: int, least: int) -> Split:
     return Split(*(tokens[start:][: windows * context].reshape(-1, context) for start in (0, 1)))
 
 
-def _read(file: Path) -> bytes:
-    """As UTF-8 with one line feed after each line, however an editor has saved it."""
+def _tidy(text: str) -> str:
+    """Without what an editor may change on saving: the form of accents, and blanks at line ends."""
+    lines = unicodedata.normalize("NFC", text).rstrip().split("\n")
+    return "".join(line.rstrip(" \t") + "\n" for line in lines)
+
+
+def _read(file: Path) -> str:
     with file.open("rb") as stream:
         encoding = json.detect_encoding(stream.read(4))  # UTF-8, 16 or 32, by its byte order mark
     try:
@@ -96,4 +112,4 @@ def _read(file: Path) -> bytes:
             f"{file} holds {kind}, which jaxsgd does not read; load it yourself and use "
             "from_arrays, or to model it as running text, end its name in .text"
         )
-    return f"{text.rstrip()}\n".encode()
+    return text

@@ -24,7 +24,7 @@ from jaxsgd.training.logbook import Logbook
 from jaxsgd.training.memory import check_fits
 from jaxsgd.training.pace import Pace
 from jaxsgd.training.plan import Plan
-from jaxsgd.training.planning import make_plan
+from jaxsgd.training.planning import make_plan, reader_for
 from jaxsgd.training.signals import deferred_signals, stop_for
 from jaxsgd.training.step import Program, Worker
 from jaxsgd.training.store import Progress, Store, Workdir
@@ -51,7 +51,8 @@ def train(config: Config, workdir: Workdir = None, *, same_code: bool = False) -
     Returns:
       The trained model, and the metric rows.
     """
-    return Run(make_plan(Settings.from_config(config)), workdir, same_code=same_code).finish()
+    plan = make_plan(Settings.from_config(config), reader_for(workdir))
+    return Run(plan, workdir, same_code=same_code).finish()
 
 
 class Run:

@@ -5,13 +5,14 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
 
-from jaxsgd import identity, trees
+from jaxsgd import identity, runs, trees
 from jaxsgd.config import KEYS, Settings
 from jaxsgd.data.arrays import Arrays
 from jaxsgd.data.dataset import Dataset
@@ -39,6 +40,20 @@ Read = Callable[..., Dataset]
 def make_plan(settings: Settings, read: Read = read_dataset) -> Plan:
     """`read` is given the settings that decide the data, so that a study can read it once."""
     return _Planner(settings).plan(read)
+
+
+def reader_for(home: str | os.PathLike[str] | None) -> Read:
+    """Reads data as the runs in that workdir have, so that they resume and can be compared."""
+
+    def read(*settings: Any) -> Dataset:
+        dataset = read_dataset(*settings)
+        stored = dataset.untidied and runs.stored_texts(Path(home or "runs").expanduser())
+        if not dataset.untidied or not stored or dataset.fingerprint in stored:
+            return dataset
+        untidied = dataset.untidied()
+        return untidied if untidied.fingerprint in stored else dataset
+
+    return read
 
 
 class _Planner:

@@ -1,5 +1,7 @@
 """Text as people save it, and files that are not text."""
 
+import unicodedata
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,12 @@ def test_it_is_the_same_however_an_editor_saved_it(tmp_path, encoding, newline, 
     (tmp_path / "Book.TXT").write_text(TEXT.rstrip() + end, encoding, newline=newline)
     dataset = read(tmp_path / "Book.TXT")
     assert dataset.train.targets.tobytes() + dataset.test.targets.tobytes() == TEXT.encode()[1:]
+
+
+def test_blanks_at_line_ends_and_the_form_of_accents_do_not_count(tmp_path):
+    untidy = unicodedata.normalize("NFD", TEXT).replace("\n", " \t\n")
+    save(tmp_path, {"a.txt": TEXT, "b.txt": untidy})
+    assert read(tmp_path / "a.txt").fingerprint == read(tmp_path / "b.txt").fingerprint
 
 
 def test_a_folder_with_strays_is_its_texts_joined(tmp_path):

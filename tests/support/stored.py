@@ -41,5 +41,6 @@ RUNS = {
         "optimizer": clipped,
         "scheme": "allreduce(top_k(0.5))",
     },
+    "text": {**_COMMON, "dataset": "book.txt", "context": 8, "model": "transformer(8, 1, 2)"},
     "finished": {**_COMMON, "scheme": "fedavg(every=5)"},
 }
