@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import jaxsgd
-from jaxsgd import study
 from jaxsgd.cli import main
 from jaxsgd.data.sources import read_dataset
 from jaxsgd.options import parse_sweep
+from jaxsgd.training import planning
 from tests.support.training import TINY, Crash, files, train
 
 SCRIPT, FORMULA = "<script>alert(1)</script> $\\frac$", "=SUM(A1:A9)"
@@ -80,7 +80,7 @@ def test_labels_stay_text_and_the_page_needs_nothing_else(done):
 def test_only_a_new_entry_runs_with_one_reading_and_one_compilation(done, tmp_path, monkeypatch):
     home, reads, compiled = shutil.copytree(done[0], tmp_path / "study"), [], []
     before = {path: content for path, content in files(home).items() if "-" in path.parent.name}
-    monkeypatch.setattr(study, "read_dataset", lambda *a: reads.append(a) or read_dataset(*a))
+    monkeypatch.setattr(planning, "read_dataset", lambda *a: reads.append(a) or read_dataset(*a))
 
     def listen(event, seconds, fun_name="", **_):
         if event.endswith("jaxpr_to_mlir_module_duration"):
