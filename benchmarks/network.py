@@ -21,8 +21,8 @@ from namespaces import cluster
 from schemes import SCHEMES
 
 import jaxsgd
-from jaxsgd.metrics import training_seconds
-from jaxsgd.units import parse_time
+from jaxsgd.runs.rows import training_seconds
+from jaxsgd.runs.units import parse_time
 
 HERE = Path(__file__).parent
 HOSTS, TARGET = 4, 0.85

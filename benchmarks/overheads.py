@@ -16,8 +16,7 @@ import jax
 import measuring
 
 import jaxsgd
-from jaxsgd.config import Settings
-from jaxsgd.training.feed import supply_for
+from jaxsgd.config.settings import Settings
 from jaxsgd.training.loop import Run
 from jaxsgd.training.planning import make_plan
 from jaxsgd.training.store import Progress
@@ -40,14 +39,14 @@ def measure(data_dir: str | None, scratch: Path) -> None:
     cold, warm = seconds(lambda: one_step(scratch / "a")), seconds(lambda: one_step(scratch / "b"))
     settings = Settings.from_config({**jaxsgd.read_config("cifar10_ring"), "data_dir": data_dir})
     reading = seconds(lambda: make_plan(settings))
-    run = Run(plan := make_plan(settings), scratch / "c")
-    feed, _ = next(supply_for(plan).feeds(0, 1))
-    stack = run.program.advance(run.program.start(), feed, 1)
-    run.evaluate(stack)
-    evaluation = seconds(lambda: run.evaluate(stack))
+    plan = make_plan(settings)
+    run = Run(plan, scratch / "c")
+    stack = run.engine.advance(run.engine.first(), 0, 1)
+    run.engine.evaluate(stack)
+    evaluation = seconds(lambda: run.engine.evaluate(stack))
     with run.store.claim():
         saving = seconds(lambda: run.store.save(stack, Progress(1)))
-    step = seconds(lambda: run.program.advance(stack, feed, TIMED_STEPS)) / TIMED_STEPS
+    step = seconds(lambda: run.engine.advance(stack, 1, TIMED_STEPS)) / TIMED_STEPS
     training = step * plan.steps
 
     measuring.print_header("Part", "Seconds")

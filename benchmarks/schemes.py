@@ -13,13 +13,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import jax
 import measuring
 
-from jaxsgd.config import Settings
-from jaxsgd.training.feed import supply_for
+from jaxsgd.config.settings import Settings
+from jaxsgd.training.engine import Engine
 from jaxsgd.training.planning import make_plan
-from jaxsgd.training.step import Program
 
 SCHEMES = [
     "allreduce()",
@@ -67,14 +65,13 @@ def timer(model: str, scheme: str, dataset: Path) -> Callable[[], float]:
     optimizer = "sgd()" if scheme.startswith("quasi_global") else "sgd(momentum=0.9)"
     common = {"batch_size": 64, "learning_rate": 1e-3, "optimizer": optimizer}
     plan = make_plan(Settings(dataset=dataset, model=model, scheme=scheme, **common))
-    program, (feed, _) = Program(plan), next(supply_for(plan).feeds(0, 1))
-    stack = program.advance(program.start(), feed, 1)
+    engine = Engine(plan)
+    stack = engine.advance(engine.first(), 0, 1)
 
     def seconds() -> float:
         nonlocal stack
-        jax.block_until_ready(stack)
         started = time.perf_counter()
-        stack = jax.block_until_ready(program.advance(stack, feed, STEPS[model]))
+        stack = engine.advance(stack, 0, STEPS[model])
         return (time.perf_counter() - started) / STEPS[model]
 
     return seconds

@@ -13,7 +13,7 @@ import measuring
 import numpy as np
 
 import jaxsgd
-from jaxsgd.training import feed
+from jaxsgd.training import supplies
 
 
 def compare(scratch: Path) -> list[float]:
@@ -22,7 +22,7 @@ def compare(scratch: Path) -> list[float]:
     train = np.load(scratch / "images.npy", mmap_mode="r"), arrays["y_train"]
     config = {"dataset": jaxsgd.from_arrays(train, (arrays["x_test"], arrays["y_test"]))}
     config |= {"model": "cnn", "batch_size": 64, "steps": 60, "eval_every": 20}
-    feed.BLOCK_BYTES = 2**21  # so that these few steps take several blocks
+    supplies.BLOCK_BYTES = 2**21  # so that these few steps take several blocks
 
     def speed(stream: bool) -> float:
         with contextlib.redirect_stdout(io.StringIO()):

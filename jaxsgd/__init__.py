@@ -4,6 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxsgd import trees
+from jaxsgd.averages.base import Average
+from jaxsgd.averages.trimmed import median, trimmed_mean
+from jaxsgd.comm.placement import replicate, spread
+from jaxsgd.comm.traffic import bytes_sent, payload_bytes
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.adaptive_threshold import adaptive_threshold
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.compressors.cast import cast
@@ -12,14 +17,15 @@ from jaxsgd.compressors.quantize import quantize
 from jaxsgd.compressors.random_k import random_k
 from jaxsgd.compressors.sign import sign
 from jaxsgd.compressors.sparse import threshold, top_k
+from jaxsgd.config.schedules import by_step, constant, cosine, inverse_sqrt, piecewise
 from jaxsgd.data.partitions import Partition, contiguous, dirichlet, full, iid, shards
-from jaxsgd.distribute import distribute
 from jaxsgd.errors import RunError, UsageError
-from jaxsgd.placement import replicate, spread
 from jaxsgd.schemes.allreduce import allreduce
+from jaxsgd.schemes.averaging import Averaging
 from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.schemes.chain import chain
 from jaxsgd.schemes.choco import choco
+from jaxsgd.schemes.decentralised import Decentralised
 from jaxsgd.schemes.demo import demo
 from jaxsgd.schemes.diloco import diloco
 from jaxsgd.schemes.elastic import elastic
@@ -30,6 +36,7 @@ from jaxsgd.schemes.gradient_tracking import gradient_tracking
 from jaxsgd.schemes.group_powersgd import group_powersgd
 from jaxsgd.schemes.local import local
 from jaxsgd.schemes.local_sgd import local_sgd
+from jaxsgd.schemes.mixing import Mixing
 from jaxsgd.schemes.parameter_server import parameter_server
 from jaxsgd.schemes.partial_average import partial_average
 from jaxsgd.schemes.push_sum import push_sum
@@ -44,47 +51,144 @@ from jaxsgd.topologies.central import complete, rotating_leader, rotating_pair
 from jaxsgd.topologies.circulant import circulant, exponential, one_peer, ring
 from jaxsgd.topologies.graphs import from_graph, from_matrix, star, torus
 from jaxsgd.topologies.random import lossy, random_matching
-from jaxsgd.traffic import bytes_sent, payload_bytes
-from jaxsgd.training.schedules import constant, cosine, piecewise
-from jaxsgd.workers import Workers
+from jaxsgd.transform.distribute import distribute
+from jaxsgd.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from jaxsgd.config import default_config
-    from jaxsgd.config_files import read_config
+    from jaxsgd import testing
+    from jaxsgd.config.files import read_config
+    from jaxsgd.config.names import register
+    from jaxsgd.config.settings import default_config
     from jaxsgd.data.arrays import from_arrays
+    from jaxsgd.data.iterators import from_iterators
     from jaxsgd.hosts.connecting import connect
-    from jaxsgd.loading import load
     from jaxsgd.models.alexnet import alexnet
     from jaxsgd.models.cnn import cnn
     from jaxsgd.models.mlp import mlp
     from jaxsgd.models.resnet import resnet18, resnet20, resnet50
+    from jaxsgd.models.synflow import synflow_score
     from jaxsgd.models.transformer import transformer
     from jaxsgd.models.xception import xception
-    from jaxsgd.registry import register
-    from jaxsgd.reports.report import report
-    from jaxsgd.study import compare
-    from jaxsgd.synflow import synflow_score
+    from jaxsgd.studies.comparing import compare
+    from jaxsgd.studies.report import report
+    from jaxsgd.training.loading import load
     from jaxsgd.training.loop import train
 
-__version__ = "0.1.0"
+__all__ = [
+    "Average",
+    "Averaging",
+    "Compressor",
+    "Decentralised",
+    "Mixing",
+    "Partition",
+    "Replica",
+    "RunError",
+    "Scheme",
+    "Topology",
+    "UsageError",
+    "Workers",
+    "adaptive_threshold",
+    "alexnet",
+    "allreduce",
+    "by_step",
+    "bytes_sent",
+    "cast",
+    "chain",
+    "choco",
+    "circulant",
+    "cnn",
+    "compare",
+    "complete",
+    "connect",
+    "constant",
+    "contiguous",
+    "cosine",
+    "default_config",
+    "demo",
+    "diloco",
+    "dirichlet",
+    "distribute",
+    "elastic",
+    "exact_diffusion",
+    "exponential",
+    "fedavg",
+    "from_arrays",
+    "from_graph",
+    "from_iterators",
+    "from_matrix",
+    "full",
+    "gossip",
+    "gradient_tracking",
+    "group_powersgd",
+    "iid",
+    "inverse_sqrt",
+    "load",
+    "local",
+    "local_sgd",
+    "lossy",
+    "median",
+    "mlp",
+    "one_peer",
+    "parameter_server",
+    "partial_average",
+    "payload_bytes",
+    "piecewise",
+    "powersgd",
+    "push_sum",
+    "quantize",
+    "quasi_global",
+    "random_k",
+    "random_matching",
+    "read_config",
+    "register",
+    "relay",
+    "replicate",
+    "report",
+    "resnet18",
+    "resnet20",
+    "resnet50",
+    "ring",
+    "rotating_leader",
+    "rotating_pair",
+    "scaffold",
+    "shards",
+    "share_updates",
+    "sign",
+    "slowmo",
+    "sparta",
+    "spectral_gap",
+    "spread",
+    "star",
+    "synflow_score",
+    "testing",
+    "threshold",
+    "top_k",
+    "torus",
+    "train",
+    "transformer",
+    "trees",
+    "trimmed_mean",
+    "xception",
+]
 
 # Imported on first use, so that the library needs neither Flax nor Orbax.
 _LAZY = {
     "alexnet": "models.alexnet",
     "cnn": "models.cnn",
-    "compare": "study",
+    "compare": "studies.comparing",
     "connect": "hosts.connecting",
-    "default_config": "config",
+    "default_config": "config.settings",
     "from_arrays": "data.arrays",
-    "load": "loading",
+    "from_iterators": "data.iterators",
+    "load": "training.loading",
     "mlp": "models.mlp",
-    "read_config": "config_files",
-    "register": "registry",
-    "report": "reports.report",
+    "read_config": "config.files",
+    "register": "config.names",
+    "report": "studies.report",
     "resnet18": "models.resnet",
     "resnet20": "models.resnet",
     "resnet50": "models.resnet",
-    "synflow_score": "synflow",
+    "synflow_score": "models.synflow",
     "train": "training.loop",
     "transformer": "models.transformer",
     "xception": "models.xception",
@@ -100,4 +204,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*globals(), *_LAZY])
+    return __all__

@@ -11,11 +11,26 @@ from typing import Any
 
 
 class UsageError(ValueError):
-    """A setting, argument or file cannot be used. The message names the cause and the cure."""
+    """A setting, argument or file cannot be used. The message names the cause and the cure.
+
+    Example:
+      >>> top_k(2)
+      Traceback (most recent call last):
+      jaxsgd.errors.UsageError: fraction must be a number in (0, 1], not 2
+    """
 
 
 class RunError(RuntimeError):
-    """A run could not go on. Its last checkpoint is intact."""
+    """A run could not go on. Its last checkpoint is intact.
+
+    Example:
+      >>> try:
+      ...     train({"steps": 5, "learning_rate": 1e30}, "runs/too_fast")
+      ... except RunError as error:
+      ...     print(error)
+      Devices ...
+      training diverged at step ...
+    """
 
 
 class Diverged(RunError):
@@ -32,30 +47,30 @@ def check_whole(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) ->
 def check_number(name: str, value: Any, interval: str) -> None:
     """Refuses anything but a finite number in `interval`, which is written like "(0, 1]"."""
     low, high = map(float, interval[1:-1].split(","))
-    if not (
-        isinstance(value, numbers.Real)
-        and not isinstance(value, bool)
-        and math.isfinite(number := float(value))
-        and (low <= number if interval[0] == "[" else low < number)
-        and (number <= high if interval[-1] == "]" else number < high)
-    ):
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    number = float(value) if is_number else math.nan
+    is_above_low = low <= number if interval.startswith("[") else low < number
+    is_below_high = number <= high if interval.endswith("]") else number < high
+    if not (math.isfinite(number) and is_above_low and is_below_high):
         raise UsageError(f"{name} must be a number in {interval}, not {value!r}")
 
 
-def check_choice(name: str, value: Any, *choices: Any) -> None:
+def check_choice(name: str, value: object, *choices: Any) -> None:
     """Refuses anything but one of `choices`."""
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def check_kind(name: str, value: Any, kind: type, example: str) -> None:
+def check_kind(name: str, value: object, kind: type, example: str) -> None:
     """Refuses anything but an instance of `kind`."""
     if not isinstance(value, kind):
         found = f"{value.__name__} without its brackets" if isinstance(value, type) else repr(value)
-        raise UsageError(f"{name} must be a {kind.__name__.lower()} such as {example}, not {found}")
+        noun = kind.__name__.lower()
+        article = "an" if noun.startswith("a") else "a"
+        raise UsageError(f"{name} must be {article} {noun} such as {example}, not {found}")
 
 
-def check_optimizer(name: str, value: Any) -> None:
+def check_optimizer(name: str, value: object) -> None:
     """Refuses anything but a built optax optimizer."""
     if not (hasattr(value, "init") and hasattr(value, "update")):
         raise UsageError(f"{name} must be an optax optimizer such as sgd(0.1), not {value!r}")

@@ -15,7 +15,8 @@ def shuffled(
     Each `epoch` has another permutation. This is swap-or-not: Hoang, Morris and Rogaway,
     "An Enciphering Scheme Based on a Card Shuffle", 2012.
     """
-    size, epoch = jnp.asarray(size, jnp.uint32), jnp.asarray(epoch, jnp.uint32)
+    size = jnp.asarray(size, jnp.uint32)
+    epoch = jnp.asarray(epoch, jnp.uint32)
     salt = _scramble(jax.random.bits(key, dtype=jnp.uint32) ^ epoch)
 
     def swap_or_not(position: jax.Array, round: jax.Array) -> tuple[jax.Array, None]:

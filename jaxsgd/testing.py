@@ -1,14 +1,21 @@
-"""Checks for a scheme of your own: the ones that every built-in scheme passes."""
+"""Checks for a scheme of your own: the ones that every built-in scheme passes.
+
+Example:
+  >>> check_scheme(local_sgd(every=2), workers=2)
+  >>> try_scheme(local_sgd(every=2))
+  error 0.009, 75,600 bytes sent
+"""
 
 import collections
 import contextlib
+import functools
 import math
 import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +24,14 @@ import optax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxsgd import trees
-from jaxsgd.devices import split_cpu
-from jaxsgd.distribute import distribute
-from jaxsgd.placement import replicate, spread
+from jaxsgd.comm.devices import split_cpu
+from jaxsgd.comm.placement import replicate, spread
+from jaxsgd.comm.traffic import Cost, bytes_sent, payload_bytes
 from jaxsgd.schemes.base import Scheme
-from jaxsgd.traffic import bytes_sent, payload_bytes
+from jaxsgd.transform.distribute import Distributed, distribute
 from jaxsgd.trees import Tree
 
+_RATE = 0.05
 SHAPES = {"bias": (5,), "kernel": (12, 10), "scalar": (), "stack": (2, 5, 9)}
 _COLLECTIVE = re.compile(
     r"%?([\w.-]+) = (\(.*?\)|\S+) (all-reduce|all-gather|all-to-all|collective-permute)\("
@@ -36,6 +44,7 @@ def check_scheme(
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 7,
     tolerance: float = 1e-4,
+    learning_rate: float = _RATE,
 ) -> None:
     """Raises AssertionError unless, on a small problem, the scheme:
 
@@ -47,11 +56,13 @@ def check_scheme(
     - gives float32's result on 16-bit leaves, and leaves integer, boolean and empty ones alone.
 
     Call it before JAX has started, so that it can split the CPU into a device for each worker.
-    Take enough `steps` for the scheme to communicate.
+    Take enough `steps` for the scheme to communicate. The optimizer is by default SGD with
+    momentum at `learning_rate`, which is what the scheme finds in `me.learning_rate`.
     """
     split_cpu(max(workers, 8))
-    problem, optimizer = Problem(workers), optimizer or optax.sgd(0.05, momentum=0.9)
-    tx = distribute(optimizer, scheme, workers)
+    problem = Problem(workers)
+    tx = distribute(optimizer or optax.sgd(learning_rate, momentum=0.9), scheme, workers)
+    one_step = step_function(tx, learning_rate)
     first = jax.device_get(replicate((problem.start, tx.init(problem.start)), workers))
 
     def advance(step: Callable[..., Any], held: Tree, steps: int) -> Tree:
@@ -60,7 +71,7 @@ def check_scheme(
         return held
 
     def vmapped() -> Callable[..., Any]:
-        return jax.jit(jax.vmap(step_function(tx), axis_name="workers"))
+        return jax.jit(jax.vmap(one_step, axis_name="workers"))
 
     step = vmapped()
     halfway = advance(step, first, steps // 2)
@@ -71,22 +82,24 @@ def check_scheme(
     _compare(resumed, expected, 0, "in a new program; keep everything in me.state")
 
     params, state = advance(step, first, 1)
-    has_trained = _differ(params, first[0])
-    is_in_result = _differ(tx.result(*tx.close(params, state)), tx.result(*first))
+    has_trained = _differ(params, replicate(problem.start, workers))
+    closed = tx.close(params, state, learning_rate=learning_rate)
+    is_in_result = _differ(tx.result(*closed), tx.result(*first))
     lost = "a run that ends inside a round loses its steps; give the scheme a close"
     assert is_in_result or not has_trained, lost
-    _check_leaves(scheme, workers, optimizer, steps)
+    _check_leaves(tx, problem, steps, learning_rate)
+    expected_params, expected_state = expected
 
     def agrees(step: Callable[..., Any], where: str) -> None:
         params, state = advance(step, first, steps)
-        _compare(params, expected[0], tolerance, where)
+        _compare(params, expected_params, tolerance, where)
         for count in (bytes_sent, payload_bytes):
-            assert count(state) == count(expected[1]), f"{count.__name__} differs {where}"
+            assert count(state) == count(expected_state), f"{count.__name__} differs {where}"
 
     available = jax.local_device_count()
     sharing = [n for n in range(2, min(available, workers // 2) + 1) if workers % n == 0]
     for devices in [1, *sharing[-1:]]:
-        step = jax.jit(spread(step_function(tx), workers, devices=devices))
+        step = jax.jit(spread(one_step, workers, devices=devices))
         agrees(step, f"on {devices} device(s)")
     if available < workers or jax.default_backend() != "cpu":
         needed = f"JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES={workers}"
@@ -94,38 +107,75 @@ def check_scheme(
             f"pmap, shard_map and byte counts were not checked: set {needed}", stacklevel=2
         )
         return
-    agrees(jax.pmap(step_function(tx), "workers"), "under pmap")
-    sharded = under_shard_map(step_function(tx), workers)
+    agrees(jax.pmap(one_step, "workers"), "under pmap")
+    sharded = under_shard_map(one_step, workers)
     compiled = sharded.lower(*first, problem.a, problem.b).compile()
     with executions() as counts:
         agrees(compiled, "under shard_map")
-    others = (workers - 1) / workers
-    cost = {"all-reduce": 2 * others, "all-gather": others, "all-to-all": others}
+    half = Cost.all_reduce(workers).copies / workers / 2  # for each byte of a collective's result
+    cost = {"all-reduce": 2 * half, "all-gather": half, "all-to-all": half}
     found = collectives(compiled).items()
     real = sum(counts[name] / workers * cost.get(kind, 1) * size for name, (kind, size) in found)
     # A 16-bit all-reduce is padded until the devices can share it equally.
     padding = 4 * sum(counts[name] for name, (kind, _) in found if kind == "all-to-all")
-    counted = bytes_sent(expected[1])
+    counted = bytes_sent(expected_state)
     assert -1e-6 <= real - counted <= padding + 1e-6, f"counted {counted} bytes, but sent {real}"
 
 
-def _check_leaves(
-    scheme: Scheme, workers: int, optimizer: optax.GradientTransformation, steps: int
-) -> None:
+class Outcome(NamedTuple):
+    """What `try_scheme` has found."""
+
+    error: float  # the result's distance from the optimum, as a share of that at the start
+    bytes_sent: float
+
+    def __repr__(self) -> str:
+        return f"error {self.error:.3f}, {self.bytes_sent:,.0f} bytes sent"
+
+
+def try_scheme(scheme: Scheme, workers: int = 8, steps: int = 100) -> Outcome:
+    """A first look at a scheme: plain SGD on a quadratic problem of 216 parameters.
+
+    Each worker has an optimum of its own, and the error is from that of their mean loss.
+    """
+    problem = Problem(workers)
+    tx = distribute(optax.sgd(_RATE), scheme, workers)
+    one_step = step_function(tx)
+
+    def run(a: Tree, b: Tree) -> tuple[Tree, Tree]:
+        first = problem.start, tx.init(problem.start)
+        return jax.lax.fori_loop(0, steps, lambda _, held: one_step(*held, a, b), first)
+
+    def distance(params: Tree) -> float:
+        return float(trees.norm(trees.subtract(params, problem.optimum)))
+
+    params, state = jax.jit(jax.vmap(run, axis_name="workers"))(problem.a, problem.b)
+    params, state = tx.close(params, state, learning_rate=_RATE)
+    result = jax.jit(tx.result)(params, state)
+    return Outcome(distance(result) / distance(problem.start), bytes_sent(state))
+
+
+def _check_leaves(tx: Distributed, problem: "Problem", steps: int, learning_rate: float) -> None:
     """Takes each step on a tree of mixed types, and again on its values in float32."""
-    problem, tx = Problem(workers), distribute(optimizer, scheme, workers)
     types = dict.fromkeys(SHAPES, "float32") | {"kernel": "bfloat16", "stack": "float16"}
-    others = {"count": np.array([7, 2**24 + 1]), "empty": np.zeros((0, 3)), "mask": np.eye(2) > 0}
+    others = {
+        "count": np.int32([7, 2**24 + 1]),
+        "empty": np.zeros((0, 3), "f4"),
+        "mask": np.eye(2) > 0,
+    }
 
     def rounded(floats: Tree) -> Tree:
         return {name: floats[name].astype(dtype) for name, dtype in types.items()}
 
     def step(carried: Tree, target: Tree) -> Tree:
+        def grad_fn(params: Tree) -> Tree:
+            offsets = {name: params[name] - target[name] for name in SHAPES}
+            return trees.cast_like(rounded(offsets) | trees.zeros_like(others), params)
+
         floats, state = carried
-        gradient = rounded(trees.subtract(floats, target))
-        updates, new_state = tx.update(gradient | trees.zeros_like(others), state, floats | others)
+        update = functools.partial(tx.update, learning_rate=learning_rate, grad_fn=grad_fn)
+        updates, new_state = update(grad_fn(floats | others), state, floats | others)
         wide = trees.widen(floats) | others
-        exact, _ = tx.update(trees.widen(gradient) | trees.zeros_like(others), state, wide)
+        exact, _ = update(grad_fn(wide), state, wide)
         params = optax.apply_updates(floats | others, updates)
         return (rounded(params), new_state), (params, optax.apply_updates(wide, exact))
 
@@ -158,13 +208,23 @@ class Problem:
         self.a = draw(lambda shape: rng.uniform(0.5, 1.5, shape), workers)
         self.b = draw(lambda shape: rng.normal(size=shape), workers)
 
+    @property
+    def optimum(self) -> Tree:
+        return jax.tree.map(lambda a, b: (a * b).sum(0) / a.sum(0), self.a, self.b)
 
-def step_function(tx: optax.GradientTransformation) -> Callable[..., tuple[Tree, Tree]]:
+
+def step_function(
+    tx: optax.GradientTransformation, learning_rate: float = _RATE
+) -> Callable[..., tuple[Tree, Tree]]:
     """One worker's step on a `Problem`."""
 
     def step(params: Tree, state: Tree, a: Tree, b: Tree) -> tuple[Tree, Tree]:
-        gradient = jax.tree.map(lambda x, a, b: a * (x - b), params, a, b)
-        updates, state = tx.update(gradient, state, params)
+        def grad_fn(params: Tree, *_: Tree) -> Tree:
+            return jax.tree.map(lambda x, a, b: a * (x - b), params, a, b)
+
+        update = optax.with_extra_args_support(tx).update
+        extra = {"learning_rate": learning_rate, "grad_fn": grad_fn}
+        updates, state = update(grad_fn(params), state, params, **extra)
         return optax.apply_updates(params, updates), state
 
     return step
@@ -175,7 +235,8 @@ def under_shard_map(function: Callable[..., Any], workers: int) -> Any:
         results = function(*jax.tree.map(lambda x: x[0], arguments))
         return jax.tree.map(lambda x: x[None], results)
 
-    mesh, spec = Mesh(np.array(jax.devices()[:workers]), ("workers",)), PartitionSpec("workers")
+    mesh = Mesh(np.array(jax.devices()[:workers]), ("workers",))
+    spec = PartitionSpec("workers")
     return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec))
 
 

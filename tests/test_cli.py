@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import jaxsgd
-from jaxsgd import registry
 from jaxsgd.cli import main
-from jaxsgd.config import KEYS, Settings
-from jaxsgd.config_files import read_config, shipped_configs
+from jaxsgd.config import names
+from jaxsgd.config.files import read_config, shipped_configs
+from jaxsgd.config.settings import KEYS, Settings
 from jaxsgd.training.planning import make_plan
 
 ROOT = Path(__file__).parents[1]
@@ -29,7 +29,7 @@ def test_main_py_trains_and_says_what_it_did(tmp_path):
 def test_help_lists_keys_configs_and_names(capsys):
     assert main(["--help"]) == 0
     words = set(re.findall(r"\w+", capsys.readouterr().out))
-    assert {*KEYS, *shipped_configs(), *registry.names()} - words == set()
+    assert {*KEYS, *shipped_configs(), *names.known()} - words == set()
 
 
 def test_epochs_on_the_command_line_replace_a_configs_steps(tmp_path):
@@ -47,7 +47,7 @@ def test_every_shipped_config_makes_a_plan(name):
     is_text = "transformer" in config.model
     config.dataset, config.data_dir = ROOT / "README.md" if is_text else "digits", None
     config.image_size = None if is_text else 16
-    assert make_plan(Settings.from_config(config)).stepper.size == config.workers
+    assert make_plan(Settings.from_config(config)).program.stepper.size == config.workers
 
 
 @pytest.mark.parametrize(
@@ -73,9 +73,9 @@ def test_every_shipped_config_makes_a_plan(name):
         ("--config.scheme=gossip(circulant((0, 2)))", "does not connect 8 workers"),
         ("--config.optimizer=sgd(0.1)", "would ignore the learning_rate key"),
         ("--config.optimizer=sgd(momentum='high')", "optimizer=\"sgd(momentum='high')\""),
-        ("--config.optimizer=lbfgs", "gives an optimizer only gradients"),
+        ("--config.optimizer=dpsgd", "a gradient for each example"),
         ("--config.model=linear", "choose from alexnet, cnn, mlp, resnet18"),
-        ("--config.schedule=step", "choose from constant, cosine, piecewise"),
+        ("--config.schedule=warm", "choose from by_step, constant,"),
         ("--config.scheme=gossip(hub())", "choose from circulant, complete"),
         ("--config.schedule=cosine(warmup=500)", "warmup must be a number in [0, 1)"),
         ("--config.model=cnn", "needs images of at least 16x16, not 8x8; set image_size"),

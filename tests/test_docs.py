@@ -1,7 +1,9 @@
 """Every example and every block of code in the docs."""
 
 import difflib
+import doctest
 import importlib
+import itertools
 import os
 import re
 import runpy
@@ -13,9 +15,10 @@ import nbclient
 import nbformat
 import pytest
 
-from jaxsgd import registry
+import jaxsgd
 from jaxsgd.cli import main
-from jaxsgd.config import KEYS
+from jaxsgd.config import names
+from jaxsgd.config.settings import KEYS
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,10 +32,10 @@ def blocks(page):
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(names, "_registered", {})
     namespace = {"__name__": "__main__"}
     for language, code in blocks(page):
-        assert language in ("python", "sh", "diff", "text")
+        assert language in ("python", "sh", "diff", "text", "pycon")
         if language == "python":
             exec(code, namespace)
         elif language == "sh" and not code.startswith("python3 -m venv"):  # CI runs those two
@@ -47,12 +50,37 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_every_key_and_name_is_documented():
+def test_the_reference_is_current_and_has_every_public_name():
+    maker = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert maker["PAGE"].read_text("utf-8") == maker["page"](), "run docs/make_reference.py"
+    assert sorted(itertools.chain(*maker["sections"]().values())) == sorted(jaxsgd.__all__)
+
+
+class Checker(doctest.OutputChecker):
+    """Where a scheme ranks or takes signs, rounding moves the error a little."""
+
+    def check_output(self, want, got, optionflags):
+        wanted, found = (re.fullmatch(r"error (\S+), (.*)\n", text) for text in (want, got))
+        if wanted and found:
+            return wanted[2] == found[2] and float(found[1]) == pytest.approx(float(wanted[1]), 0.3)
+        return super().check_output(want, got, optionflags)
+
+
+@pytest.mark.parametrize("name", jaxsgd.__all__)
+def test_a_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(names, "_registered", {})
+    given = {}
+    exec("from jaxsgd import *; from jaxsgd.testing import check_scheme, try_scheme", given)
+    exec("import jax, jax.numpy as jnp, numpy as np, optax", given)
+    example = doctest.DocTestParser().get_doctest(given[name].__doc__, given, name, None, 0)
+    assert example.examples
+    assert not doctest.DocTestRunner(Checker(), optionflags=doctest.ELLIPSIS).run(example).failed
+
+
+def test_every_key_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    names = [
-        n for kind, family in registry.families().items() if kind != "optimizers" for n in family
-    ]
-    assert {*KEYS, *names} - set(re.findall(r"`(\w+)[`(]", text)) == set()
+    assert set(KEYS) - set(re.findall(r"`(\w+)[`(]", text)) == set()
 
 
 def test_the_diffs_are_those_of_the_examples():

@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.compressors.bits import pack, unpack
 from jaxsgd.compressors.ranking import largest, slots
 from jaxsgd.compressors.sparse import scatter
 from jaxsgd.errors import UsageError, check_number, check_whole
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 _LEAST_THETA = 1e-30  # at 0, theta could never grow again
 
 
-class State(NamedTuple):
+class ThresholdState(NamedTuple):
     threshold: jax.Array
     density: jax.Array
     entries_sent: jax.Array
@@ -40,6 +40,10 @@ class adaptive_threshold(Compressor):
       clip: every `clip_every` steps, the residual is clamped to +-clip theta. None skips this.
       capacity: None sends a bitmap of 2 bits an entry. A fraction sends that many slots of one
         signed int32 index each; if more entries qualify, the largest go.
+
+    Example:
+      >>> try_scheme(allreduce(adaptive_threshold(initial=0.5, max_density=0.5)))
+      error 0.057, 42,000 bytes sent
     """
 
     initial: float = 1e-4
@@ -64,12 +68,15 @@ class adaptive_threshold(Compressor):
         if self.capacity is not None:
             check_number("capacity", self.capacity, "(0, 1]")
 
-    def init(self, values: Tree, workers: Workers) -> State:
+    def init(self, values: Tree, workers: Workers) -> ThresholdState:
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(values))
-        return State(jnp.asarray(self.initial, dtype), jnp.float32(0), jnp.int32(0))
+        return ThresholdState(jnp.asarray(self.initial, dtype), jnp.float32(0), jnp.int32(0))
 
-    def encode(self, values: Tree, state: State, workers: Workers) -> tuple[Tree, State]:
-        vector, theta = trees.flatten(values), state.threshold
+    def encode(
+        self, values: Tree, state: ThresholdState, workers: Workers
+    ) -> tuple[Tree, ThresholdState]:
+        vector = trees.flatten(values)
+        theta = state.threshold
         if self.capacity is None:
             codes = pack(jnp.where(vector >= theta, 1, jnp.where(vector <= -theta, 2, 0)), bits=2)
             sent = passing = jax.lax.population_count(codes).sum(dtype=jnp.int32)
@@ -78,13 +85,15 @@ class adaptive_threshold(Compressor):
             entries = vector[indices]
             signed = jnp.where(entries < 0, -1, 1) * (indices + 1)
             codes = jnp.where(abs(entries) < theta, 0, signed).astype(jnp.int32)
-            sent, passing = (codes != 0).sum(dtype=jnp.int32), (abs(vector) >= theta).sum()
+            sent = (codes != 0).sum(dtype=jnp.int32)
+            passing = (abs(vector) >= theta).sum()
             workers.adjust_payload(-4, codes.size - sent)
         density = passing / vector.size
-        lower, higher = jnp.maximum(theta * self.decay, _LEAST_THETA), theta / self.decay
+        lower = jnp.maximum(theta * self.decay, _LEAST_THETA)
+        higher = theta / self.decay
         adapted = jnp.where(density > self.max_density, higher, theta)
         adapted = jnp.where(density < self.min_density, lower, adapted)
-        return (theta, codes), State(adapted, density.astype(jnp.float32), sent)
+        return (theta, codes), ThresholdState(adapted, density.astype(jnp.float32), sent)
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
         theta, codes = message
@@ -98,11 +107,12 @@ class adaptive_threshold(Compressor):
             return super().decode_sum(messages, like, workers)
         return self.decode(messages, like, workers)
 
-    def limit(self, residual: Tree, state: State, workers: Workers) -> Tree:
+    def limit(self, residual: Tree, state: ThresholdState, workers: Workers) -> Tree:
         if self.clip is None:
             return residual
-        bound = jnp.where(workers.due(self.clip_every), self.clip * state.threshold, jnp.inf)
+        is_due = workers.step % self.clip_every == 0
+        bound = jnp.where(is_due, self.clip * state.threshold, jnp.inf)
         return jax.tree.map(lambda e: jnp.clip(e, -bound, bound).astype(e.dtype), residual)
 
-    def metrics(self, state: State) -> dict[str, jax.Array]:
+    def metrics(self, state: ThresholdState) -> dict[str, jax.Array]:
         return state._asdict()

@@ -6,16 +6,16 @@ import jax
 from jax import lax
 
 from jaxsgd import trees
-from jaxsgd.errors import UsageError
+from jaxsgd.comm.workers import Workers
+from jaxsgd.errors import UsageError, check_choice, check_kind
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 class Exchange(NamedTuple):
     """The outcome of sending q_i = C(v_i)."""
 
     mean: Tree  # of all workers' q
-    own: Tree  # this worker's q
+    sent: Tree  # this worker's q
     state: Tree
 
 
@@ -27,6 +27,15 @@ class Compressor:
 
     Attributes:
       error_feedback: whether what a message leaves out is added to the next one.
+
+    Example:
+      >>> class halved(Compressor):
+      ...     def encode(self, values, state, workers):
+      ...         return trees.flatten(values).astype("float16"), state
+      ...     def decode(self, message, like, workers):
+      ...         return trees.unflatten(message, like)
+      >>> try_scheme(allreduce(halved()))
+      error 0.009, 302,400 bytes sent
     """
 
     error_feedback: bool = True
@@ -47,8 +56,8 @@ class Compressor:
         """Sends the message to all workers; by default in an all-gather."""
         message, state = self.encode(values, state, workers)
         total = self.decode_sum(workers.gather(message), values, workers)
-        own = self.decode(message, values, workers)
-        return Exchange(trees.scale(total, 1 / workers.size), own, state)
+        sent = self.decode(message, values, workers)
+        return Exchange(trees.scale(total, 1 / workers.size), sent, state)
 
     def decode_sum(self, messages: Tree, like: Tree, workers: Workers) -> Tree:
         """The sum of a stack of messages. One at a time, since N decoded ones may not fit."""
@@ -56,7 +65,8 @@ class Compressor:
         def add(total: Tree, message: Tree) -> tuple[Tree, None]:
             return trees.add(total, self.decode(message, like, workers)), None
 
-        return lax.scan(add, workers.own(trees.zeros_like(like)), messages)[0]
+        total, _ = lax.scan(add, workers.varying(trees.zeros_like(like)), messages)
+        return total
 
     def limit(self, residual: Tree, state: Tree, workers: Workers) -> Tree:
         """The part of the residual to keep. `state` is the one that the message was made with."""
@@ -69,3 +79,35 @@ class Compressor:
     def metrics(self, state: Tree) -> dict[str, jax.Array]:
         """Figures for the metric rows."""
         return {}
+
+    def check_encodes(self, needed_by: str) -> None:
+        """Raises `UsageError` if workers can make their messages only together."""
+
+
+class Summable(Compressor):
+    """One whose messages can be added up on the way, in an all-reduce."""
+
+    def exchange(self, values: Tree, state: Tree, workers: Workers) -> Exchange:
+        message, state = self.encode(values, state, workers)
+        mean = self.decode(workers.mean(message), values, workers)
+        return Exchange(mean, self.decode(message, values, workers), state)
+
+
+class _Whole(Summable):
+    error_feedback = False
+
+    def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
+        return values, state
+
+    def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
+        return message
+
+
+def whole_if_none(compressor: Compressor | None) -> Compressor:
+    return _Whole() if compressor is None else compressor
+
+
+def check_compressor(compressor: Compressor | None) -> None:
+    if compressor is not None:
+        check_kind("compressor", compressor, Compressor, "top_k(0.01)")
+        check_choice("error_feedback", compressor.error_feedback, True, False)

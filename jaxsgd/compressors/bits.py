@@ -20,7 +20,8 @@ def pack(codes: jax.Array, bits: int, word: type = np.uint32) -> jax.Array:
 
     A word holds codes that lie far apart, which lets a CPU pack many words at once.
     """
-    codes, each = unfused(codes.astype(np.uint8)), np.iinfo(word).bits // bits
+    codes = unfused(codes.astype(np.uint8))
+    each = np.iinfo(word).bits // bits
     return join(padded(codes, each).reshape(each, -1), bits, word)
 
 

@@ -1,21 +1,21 @@
 """16-bit messages."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxsgd import trees
-from jaxsgd.compressors.base import Compressor, Exchange
+from jaxsgd.comm.workers import Workers
+from jaxsgd.compressors.base import Summable
 from jaxsgd.errors import check_choice
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
-class cast(Compressor):
+class cast(Summable):
     """Sends each value in 16 bits, in an all-reduce: 2d bytes.
 
     They are added in float32, so that any number of workers can average any values that the type
@@ -23,9 +23,13 @@ class cast(Compressor):
 
     Args:
       dtype: "float16" or "bfloat16".
+
+    Example:
+      >>> try_scheme(allreduce(cast("bfloat16")))
+      error 0.009, 75,600 bytes sent
     """
 
-    dtype: Any = "float16"
+    dtype: DTypeLike = "float16"
     error_feedback: bool = False
 
     def __post_init__(self) -> None:
@@ -43,8 +47,3 @@ class cast(Compressor):
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
         return trees.cast_like(message, like)
-
-    def exchange(self, values: Tree, state: Tree, workers: Workers) -> Exchange:
-        message, _ = self.encode(values, state, workers)
-        mean, own = (self.decode(x, values, workers) for x in (workers.mean(message), message))
-        return Exchange(mean, own, state)

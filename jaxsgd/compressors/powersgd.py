@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor, Exchange
-from jaxsgd.errors import check_whole
+from jaxsgd.errors import UsageError, check_whole
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +23,10 @@ class powersgd(Compressor):
     Vectors, and matrices that would not halve, are averaged exactly.
 
     Vogels, Karimireddy and Jaggi, "PowerSGD: Practical Low-Rank Gradient Compression", 2019.
+
+    Example:
+      >>> try_scheme(allreduce(powersgd(rank=1)))
+      error 0.005, 32,900 bytes sent
     """
 
     rank: int
@@ -49,15 +53,20 @@ class powersgd(Compressor):
         averaged = self.mean(with_leaves(products), workers)
         products, with_averaged = trees.pick(averaged, chosen)
         bases = list(map(_orthonormal, products))
-        own = [_product(p.T, m).T for m, p in zip(matrices, bases, strict=True)]
-        shared = self.mean(own, workers)
+        mine = [_product(p.T, m).T for m, p in zip(matrices, bases, strict=True)]
+        shared = self.mean(mine, workers)
 
         def expand(factors: list[jax.Array], put_back: Callable[[Tree], Tree]) -> Tree:
             parts = zip(bases, factors, leaves, strict=True)
             return put_back([_outer(p, q).reshape(x.shape).astype(x.dtype) for p, q, x in parts])
 
         state = list(map(_warm_start, shared, state))
-        return Exchange(expand(shared, with_averaged), expand(own, with_leaves), state)
+        return Exchange(expand(shared, with_averaged), expand(mine, with_leaves), state)
+
+    def check_encodes(self, needed_by: str) -> None:
+        raise UsageError(
+            f"{needed_by} needs each worker's own message, and powersgd has none; try sign()"
+        )
 
     def mean(self, tree: Tree, workers: Workers) -> Tree:
         return workers.mean(tree)

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.compressors.bits import pack, padded, unfused, unpack
 from jaxsgd.errors import check_choice
 from jaxsgd.shuffling import uniform
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 _RUN = 512  # entries that share a step size
 
@@ -26,6 +26,10 @@ class quantize(Compressor):
     feedback, h is sent shrunk by |v|^2 / (|v|^2 + V).
 
     Alistarh et al., "QSGD: Communication-Efficient SGD via Gradient Quantization", 2017.
+
+    Example:
+      >>> try_scheme(allreduce(quantize(bits=4)))
+      error 0.012, 78,400 bytes sent
     """
 
     bits: int
@@ -35,7 +39,8 @@ class quantize(Compressor):
         check_choice("bits", self.bits, 2, 4, 8)
 
     def encode(self, values: Tree, state: Tree, workers: Workers) -> tuple[Tree, Tree]:
-        vector, top = unfused(trees.flatten(values)), self._top_level
+        vector = unfused(trees.flatten(values))
+        top = self._top_level
         runs = padded(vector, _RUN).reshape(-1, _RUN)
         step = abs(runs).max(1, keepdims=True) / top
         exact = runs / jnp.where(step > 0, step, 1)
@@ -49,7 +54,8 @@ class quantize(Compressor):
         return (step, pack(codes.ravel()[: vector.size], self.bits, np.uint8)), state
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
-        (step, packed), size = message, trees.size(like)
+        step, packed = message
+        size = trees.size(like)
         codes = unfused(padded(unpack(packed, self.bits, size), _RUN))
         levels = codes.reshape(-1, _RUN).astype(step.dtype) - self._top_level
         return trees.unflatten((step * levels).ravel()[:size], like)

@@ -25,7 +25,8 @@ def largest(vector: jax.Array, count: int) -> jax.Array:
     rows = lax.optimization_barrier(lax.optimization_barrier(padded(keys, 32)).reshape(-1, 32).T)
     cut = _cut(rows, count)
     # Bit j of word i stands for entry 32 i + j. Those above the cut come first, then those on it.
-    above, level = [row > cut for row in rows], [row == cut for row in rows]
+    above = [row > cut for row in rows]
+    level = [row == cut for row in rows]
     words = jnp.concatenate([join(above, 1, np.uint32), join(level, 1, np.uint32)])
     return _set_bits(words, count) % rows.size
 
@@ -46,7 +47,8 @@ def _cut(rows: jax.Array, count: int) -> jax.Array:
 def _set_bits(words: jax.Array, count: int) -> jax.Array:
     """The positions of the first `count` bits that are set."""
     ones = lax.population_count(words).astype(np.int32)
-    ends, ranks = jnp.cumsum(ones, dtype=np.int32), jnp.arange(count, dtype=np.int32)
+    ends = jnp.cumsum(ones, dtype=np.int32)
+    ranks = jnp.arange(count, dtype=np.int32)
     index = jnp.cumsum(jnp.zeros_like(ranks).at[ends].add(1, mode="drop"), dtype=np.int32)
     word, rank = lax.optimization_barrier((words[index], ranks - (ends - ones)[index]))
     position = jnp.zeros_like(word)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.compressors.bits import pack, unpack
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +19,10 @@ class sign(Compressor):
         q = mean(|v|) (+1 where v >= 0, else -1)
 
     Karimireddy et al., "Error Feedback Fixes SignSGD", 2019.
+
+    Example:
+      >>> try_scheme(allreduce(sign()))
+      error 0.030, 31,500 bytes sent
     """
 
     error_feedback: bool = True

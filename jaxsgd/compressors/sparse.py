@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.compressors.ranking import largest, slots
 from jaxsgd.errors import check_number
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 class Sparse(Compressor):
@@ -20,7 +20,8 @@ class Sparse(Compressor):
         return jnp.int32(0)
 
     def decode(self, message: Tree, like: Tree, workers: Workers) -> Tree:
-        return scatter(message[0], message[1], like)
+        indices, entries = message
+        return scatter(indices, entries, like)
 
     def decode_sum(self, messages: Tree, like: Tree, workers: Workers) -> Tree:
         return self.decode(messages, like, workers)
@@ -34,6 +35,10 @@ class top_k(Sparse):
     """Sends the K = ceil(fraction d) entries of largest magnitude, in an all-gather: 8K bytes.
 
     Stich, Cordonnier and Jaggi, "Sparsified SGD with Memory", 2018.
+
+    Example:
+      >>> try_scheme(allreduce(top_k(0.1)))
+      error 0.036, 123,200 bytes sent
     """
 
     fraction: float
@@ -56,6 +61,10 @@ class threshold(Sparse):
     largest go and the others stay in the residual.
 
     Aji and Heafield, "Sparse Communication for Distributed Gradient Descent", 2017.
+
+    Example:
+      >>> try_scheme(allreduce(threshold(0.5, capacity=0.25)))
+      error 0.014, 302,400 bytes sent
     """
 
     value: float

@@ -30,6 +30,11 @@ def from_arrays(train: Pair, test: Pair | None = None, *, same_scale: bool = Tru
     Args:
       test: may be left out if the run sets `validation`.
       same_scale: False allows test inputs that are far larger or smaller than the training inputs.
+
+    Example:
+      >>> x = np.random.default_rng(0).normal(size=(100, 3))
+      >>> y = np.where(x[:, 0] > 0, "yes", "no")
+      >>> config = {"dataset": from_arrays(train=(x[:80], y[:80]), test=(x[80:], y[80:]))}
     """
     arrays = Arrays(train, test, same_scale)
     arrays.splits()
@@ -51,8 +56,8 @@ class Arrays:
         return self  # a copy of a config must not bring mapped arrays into memory
 
     def splits(self) -> tuple[Split, Split]:
-        train = _split("train", self.train)
-        test = train.take(slice(0)) if self.test is None else _split("test", self.test)
+        train = as_split("train", self.train)
+        test = train.take(slice(0)) if self.test is None else as_split("test", self.test)
         shapes = [jax.tree.map(lambda x: x.shape[1:], split) for split in (train, test)]
         if shapes[0] != shapes[1]:
             raise UsageError(
@@ -64,25 +69,38 @@ class Arrays:
         return train, test
 
     def read(self) -> Dataset:
-        """The data as it is now."""
+        """The data as it is now, with `uint8` images to be normalised."""
         train, test = self.splits()
-        names = _names(train)
+        inputs = train.inputs
+        if not (
+            isinstance(inputs, np.ndarray) and inputs.dtype == np.uint8 and inputs.ndim in (3, 4)
+        ):
+            return self.as_they_are()
+        train, test = (s._replace(inputs=channels_last(s.inputs)) for s in (train, test))
+        mean, deviation = moments(train.inputs)
+        dataset = Arrays(train, test if test.size else None, self.same_scale).as_they_are()
+        return dataclasses.replace(dataset, mean=mean, deviation=deviation)
+
+    def as_they_are(self) -> Dataset:
+        train, test = self.splits()
         if self.same_scale:
             cure = "scale both splits alike, or give from_arrays same_scale=False"
             jax.tree.map(lambda a, b: check_same_scale(a, b, cure), train.inputs, test.inputs)
-        (x_train, y_train), (x_test, y_test) = train, test
-        mean = deviation = None
-        if isinstance(x_train, np.ndarray) and x_train.dtype == np.uint8 and x_train.ndim in (3, 4):
-            x_train, x_test = channels_last(x_train), channels_last(x_test)
-            mean, deviation = moments(x_train)
-        classes, y_train, y_test = _classes(y_train, y_test)
-        train, test = Split(x_train, y_train), Split(x_test, y_test)
-        holes = (*_holes("training", train), *_holes("test", test))
-        fingerprint = trees.fingerprint((train, test, names))
-        return Dataset(train, test, classes, mean, deviation, fingerprint, holes=holes)
+        classes, train_targets, test_targets = _classes(train.targets, test.targets)
+        train = train._replace(targets=train_targets)
+        test = test._replace(targets=test_targets)
+        return Dataset(
+            train,
+            test,
+            classes,
+            mean=None,
+            deviation=None,
+            fingerprint=trees.fingerprint((train, test, _names(train))),
+            holes=(*_holes("training", train), *_holes("test", test)),
+        )
 
 
-def _split(name: str, pair: Any) -> Split:
+def as_split(name: str, pair: Any) -> Split:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise UsageError(f"{name} must be a pair: (inputs, targets)")
 
@@ -126,7 +144,8 @@ def _classes(train: Tree, test: Tree) -> tuple[list[Any], Tree, Tree]:
 def _holes(name: str, split: Split) -> Iterator[Hole]:
     """The first example with NaN or infinity in each array. A model may be made for those."""
     for path, array in trees.named(split).items():
-        if (row := _first_unfit_row(array)) is None:
+        row = _first_unfit_row(array)
+        if row is None:
             continue
         where = f"row {row} of the {name} data's {path}"
         if array.dtype.kind in "iu":
@@ -139,7 +158,8 @@ def _holes(name: str, split: Split) -> Iterator[Hole]:
 
 def _first_unfit_row(array: np.ndarray) -> int | None:
     """The first that is not finite, or not the same whole number, once JAX has converted it."""
-    converted, start = jax.dtypes.canonicalize_dtype(array.dtype), 0
+    converted = jax.dtypes.canonicalize_dtype(array.dtype)
+    start = 0
     is_whole = array.dtype.kind in "biu"
     if is_whole and converted == array.dtype:
         return None

@@ -1,5 +1,6 @@
 """Decoded data sets, kept on disk so that a second start only maps them into memory."""
 
+import functools
 import hashlib
 import json
 import os
@@ -63,7 +64,7 @@ def _checksum(entry: Path) -> bytes:
     checksum = 0
     for name in ("facts.json", *(f"{name}.npy" for name in _ARRAYS)):
         with (entry / name).open("rb") as file:
-            while piece := file.read(2**20):
+            for piece in iter(functools.partial(file.read, 2**20), b""):
                 checksum = zlib.crc32(piece, checksum)
     return b"%08x" % checksum
 

@@ -12,6 +12,8 @@ from jaxsgd import trees
 from jaxsgd.errors import UsageError
 from jaxsgd.trees import Tree
 
+Label = int | str
+
 FACTS = ("classes", "mean", "deviation", "fingerprint", "is_text")
 
 
@@ -50,8 +52,11 @@ class Subset:
     """Some rows of an array, read only when asked for: the array may be larger than memory."""
 
     def __init__(self, array: np.ndarray, rows: np.ndarray) -> None:
-        self._array, self._rows = array, rows
-        self.shape, self.ndim, self.dtype = (len(rows), *array.shape[1:]), array.ndim, array.dtype
+        self._array = array
+        self._rows = rows
+        self.shape = (len(rows), *array.shape[1:])
+        self.ndim = array.ndim
+        self.dtype = array.dtype
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -68,17 +73,19 @@ class Dataset:
       classes: the label that each class index stands for.
       mean, deviation: of the training inputs, for each channel; None leaves inputs as they are.
       fingerprint: a hash of the content, wherever and however it was stored.
+      is_repeatable: False if the fingerprint cannot vouch for the training examples.
       untidied: reads a text as format version 1 did, for the runs that it stored.
     """
 
     train: Split
     test: Split
-    classes: list[Any]
+    classes: list[Label]
     mean: list[float] | None
     deviation: list[float] | None
     fingerprint: str
     is_text: bool = False
     holes: tuple[Hole, ...] = ()
+    is_repeatable: bool = True
     untidied: Callable[[], "Dataset"] | None = None
 
     def __repr__(self) -> str:
@@ -112,7 +119,8 @@ class Dataset:
         def subset(rows: np.ndarray) -> Split:
             return jax.tree.map(lambda x: x[rows] if x.ndim == 1 else Subset(x, rows), self.train)
 
-        train, test = subset(np.flatnonzero(kept)), subset(np.flatnonzero(~kept))
+        train = subset(np.flatnonzero(kept))
+        test = subset(np.flatnonzero(~kept))
         holes = tuple(hole for hole in self.holes if hole.is_trained_on)
         return dataclasses.replace(self, train=train, test=test, holes=holes)
 
@@ -131,7 +139,8 @@ def labelled(x_train: np.ndarray, y_train: Any, x_test: np.ndarray, y_test: Any)
             f"{x_test.shape[1:]}; give both the same shape"
         )
     classes, train_targets, test_targets = number_classes(np.asarray(y_train), np.asarray(y_test))
-    train, test = Split(x_train, train_targets), Split(x_test, test_targets)
+    train = Split(x_train, train_targets)
+    test = Split(x_test, test_targets)
     return Dataset(train, test, classes, *moments(x_train), trees.fingerprint((train, test)))
 
 
@@ -146,7 +155,8 @@ def check_same_scale(train: np.ndarray, test: np.ndarray, cure: str) -> None:
         magnitudes = np.nan_to_num(abs(sample.astype(complex)), posinf=0)
         return magnitudes.reshape(len(sample), -1).max(1)
 
-    first, second = peaks(train), peaks(test)
+    first = peaks(train)
+    second = peaks(test)
     low, high = sorted((first, second), key=np.median)
     if np.median(high) > 8 * low.max() > 0:
         raise UsageError(

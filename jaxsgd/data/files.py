@@ -8,8 +8,12 @@ from pathlib import Path
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation", "dev")  # in order of preference
 
-IMAGE, TEXT, NPZ = "an image", "text", "an .npz file"
-_TABLE, _JSON, _LIBSVM = "a table", "JSON", "LIBSVM data"
+IMAGE = "an image"
+TEXT = "text"
+NPZ = "an .npz file"
+_TABLE = "a table"
+_JSON = "JSON"
+_LIBSVM = "LIBSVM data"
 _SUFFIXES = {
     # HEIC is here although Pillow cannot read it: such a photo must be named, not skipped.
     IMAGE: "avif bmp gif heic jfif jpg jpeg pbm pgm ppm png tif tiff webp",

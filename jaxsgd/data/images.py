@@ -57,7 +57,8 @@ def read_image(file: str | Path) -> Image.Image:
 
 def _upright(stored: Image.Image) -> Image.Image:
     """Turned by a copy with no other tag, since Pillow fails to write some of those back."""
-    image, tag = stored.copy(), ExifTags.Base.Orientation
+    image = stored.copy()
+    tag = ExifTags.Base.Orientation
     image.info = {key: stored.info[key] for key in stored.info.keys() & {"transparency"}}
     image.getexif()[tag] = stored.getexif().get(tag, 1)
     return ImageOps.exif_transpose(image)
@@ -79,7 +80,8 @@ def stack(images: Iterator[Image.Image], names: Sequence[str], size: int | None)
                 f"{first.width}x{first.height}; set image_size to resize all images"
             )
         if size and image.size != shape != (size, size):
-            shape, small = (size, size), result[:row]
+            shape = (size, size)
+            small = result[:row]
             result = np.empty((len(names), size, size, 3), np.uint8)
             result[:row] = [_resized(Image.fromarray(pixels), shape) for pixels in small]
         result[row] = _resized(image, shape)
@@ -93,7 +95,7 @@ def _resized(image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
 
 def _splits(folder: Path) -> tuple[Labels, Labels]:
     """The training images, and those of the first held-out split that has labels, if one does."""
-    held_out = [found for name in TEST_NAMES if (found := _split_folder(folder, [name]))]
+    held_out = list(filter(None, (_split_folder(folder, [name]) for name in TEST_NAMES)))
     home = _split_folder(folder, TRAIN_NAMES) or folder
     train = _labels(home)
     if not train or (home == folder and (held_out or len(set(train.values())) < 2)):

@@ -42,9 +42,11 @@ def _decode(file: Path) -> Dataset:
 
 
 def _dataset(arrays: dict[str, np.ndarray]) -> Dataset:
-    if missing := [name for name in ("x_train", "y_train") if name not in arrays]:
+    missing = [name for name in ("x_train", "y_train") if name not in arrays]
+    if missing:
         raise UsageError(f"it lacks {', '.join(missing)}, and holds {', '.join(arrays)}")
-    if ignored := [name for name in arrays if re.search("client|user|weight", name)]:
+    ignored = [name for name in arrays if re.search("client|user|weight", name)]
+    if ignored:
         raise UsageError(
             f"{ignored[0]} would be ignored, since jaxsgd reads no clients or weights from a file; "
             "leave it out, or use from_arrays with a Partition or a loss of your own"
@@ -58,7 +60,8 @@ def _dataset(arrays: dict[str, np.ndarray]) -> Dataset:
 
 
 def _split(name: str, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    x, y = f"x_{name}", f"y_{name}"
+    x = f"x_{name}"
+    y = f"y_{name}"
     return _inputs(x, arrays[x]), _labels(y, arrays[y])
 
 
@@ -69,7 +72,8 @@ def _inputs(name: str, inputs: np.ndarray) -> np.ndarray:
             "(examples, features) or (examples, height, width[, channels])"
         )
     with np.errstate(over="ignore", invalid="ignore"):
-        narrow, wide = inputs.astype(np.uint8), inputs.astype(np.float32)
+        narrow = inputs.astype(np.uint8)
+        wide = inputs.astype(np.float32)
     if not np.isfinite(wide).all():
         row = np.argwhere(~np.isfinite(wide))[0, 0]
         raise UsageError(f"{name}[{row}] holds NaN or infinity; fill or drop such examples")

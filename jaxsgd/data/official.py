@@ -15,13 +15,13 @@ from jaxsgd.errors import UsageError
 
 
 def read_official(name: str, data_dir: Path | None, image_size: int | None) -> Dataset:
-    source, home = SOURCES[name], data_dir or cache_folder() / name
+    source = SOURCES[name]
+    home = data_dir or cache_folder() / name
     folders = _candidates(home, name)
-    for folder in folders:
-        if files := _whole_copy(source, folder):
-            break
-    else:
-        if pictures := next(filter(is_image_folder, folders), None):
+    files = next(filter(None, (_whole_copy(source, folder) for folder in folders)), [])
+    if not files:
+        pictures = next(filter(is_image_folder, folders), None)
+        if pictures:
             return read_folder(pictures, image_size)
         present = _files(home)
         files = [present.get(_plain(f)) or _download(name, f, home) for f in source.downloads]
@@ -81,7 +81,8 @@ def _decode(name: str, files: list[Path]) -> Dataset:
         except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
             raise UsageError(f"{file} is damaged ({error}); replace or remove it") from None
     try:
-        if missing := [part for part in source.parts if part not in contents]:
+        missing = [part for part in source.parts if part not in contents]
+        if missing:
             raise UsageError(f"{missing[0]} is missing")
         return source.decode({part: contents[part] for part in source.parts})
     except UsageError as error:
@@ -99,9 +100,11 @@ def _check_not_another(name: str, file: Path) -> None:
 def _unpack(file: Path, parts: tuple[str, ...]) -> dict[str, bytes]:
     """The parts that `file` holds. An archive is read in memory, so it can write nowhere."""
     wanted = {_plain(part): part for part in parts}
-    if part := wanted.get(_plain(file.name)):
+    part = wanted.get(_plain(file.name))
+    if part:
         content = file.read_bytes()
         return {part: gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content}
     with tarfile.open(file) as archive:
         members = (m for m in archive if m.isfile() and Path(m.name).name in parts)
-        return {Path(m.name).name: f.read() for m in members if (f := archive.extractfile(m))}
+        streams = ((Path(member.name).name, archive.extractfile(member)) for member in members)
+        return {name: stream.read() for name, stream in streams if stream}

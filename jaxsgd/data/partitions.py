@@ -10,7 +10,15 @@ from jaxsgd.errors import UsageError, check_number, check_whole
 
 
 class Partition(abc.ABC):
-    """Deals examples to clients. Without federated sampling, worker i is client i."""
+    """Deals examples to clients. Without federated sampling, worker i is client i.
+
+    Example:
+      >>> class by_label(Partition):
+      ...     def split(self, labels, clients, rng):
+      ...         return [np.flatnonzero(labels % clients == c) for c in range(clients)]
+      >>> by_label().split(np.array([0, 1, 2, 3]), 2, None)
+      [array([0, 2]), array([1, 3])]
+    """
 
     @abc.abstractmethod
     def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -19,7 +27,13 @@ class Partition(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class iid(Partition):
-    """Shuffles the examples and cuts them into shares whose sizes differ by at most one."""
+    """Shuffles the examples and cuts them into shares whose sizes differ by at most one.
+
+    Example:
+      >>> labels = np.array([0, 1, 0, 1])
+      >>> iid().split(labels, 2, np.random.default_rng(0))
+      [array([2, 0]), array([1, 3])]
+    """
 
     def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
         return np.array_split(rng.permutation(len(labels)), clients)
@@ -27,7 +41,13 @@ class iid(Partition):
 
 @dataclasses.dataclass(frozen=True)
 class contiguous(Partition):
-    """Cuts the examples in their order: each client gets one stretch of a text."""
+    """Cuts the examples in their order: each client gets one stretch of a text.
+
+    Example:
+      >>> labels = np.array([0, 1, 0, 1])
+      >>> contiguous().split(labels, 2, np.random.default_rng(0))
+      [array([0, 1]), array([2, 3])]
+    """
 
     def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
         return np.array_split(np.arange(len(labels)), clients)
@@ -35,7 +55,13 @@ class contiguous(Partition):
 
 @dataclasses.dataclass(frozen=True)
 class full(Partition):
-    """Every client draws from all the examples, in an order of its own."""
+    """Every client draws from all the examples, in an order of its own.
+
+    Example:
+      >>> labels = np.array([0, 1, 0, 1])
+      >>> full().split(labels, 2, np.random.default_rng(0))
+      [array([0, 1, 2, 3]), array([0, 1, 2, 3])]
+    """
 
     def split(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
         return [np.arange(len(labels))] * clients
@@ -47,6 +73,11 @@ class shards(Partition):
 
     McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data",
     2017.
+
+    Example:
+      >>> labels = np.array([0, 1, 0, 1])
+      >>> shards(per_worker=1).split(labels, 2, np.random.default_rng(0))
+      [array([0, 2]), array([1, 3])]
     """
 
     per_worker: int = 2
@@ -70,6 +101,11 @@ class dirichlet(Partition):
     up in turn, from the classes that still have examples.
 
     Hsu, Qi and Brown, "Measuring the Effects of Non-Identical Data Distribution", 2019.
+
+    Example:
+      >>> labels = np.array([0, 1, 0, 1])
+      >>> dirichlet(0.1).split(labels, 2, np.random.default_rng(0))
+      [array([2, 0]), array([1, 3])]
     """
 
     alpha: float
@@ -82,13 +118,15 @@ class dirichlet(Partition):
         order = rng.permutation(len(labels))
         order = order[np.argsort(labels[order], kind="stable")]
         left = np.unique(labels, return_counts=True)[1]
-        starts, shares = np.cumsum(left) - left, []
+        starts = np.cumsum(left) - left
+        shares = []
         for size in map(len, np.array_split(order, clients)):
             # Logarithms of Gamma(alpha) draws, which themselves underflow to 0 at a small alpha.
             logits = np.log(rng.gamma(self.alpha + 1, size=len(left)))
             logits += np.log(1 - rng.random(len(left))) / max(self.alpha, 1e-300)
             before = left.copy()
-            while missing := size - (before - left).sum():
+            while (before - left).sum() < size:
+                missing = size - (before - left).sum()
                 chances = scipy.special.softmax(np.where(left > 0, logits, -np.inf))
                 left -= np.minimum(rng.multinomial(missing, chances), left)
             spans = zip(starts + left, starts + before, strict=True)
@@ -119,7 +157,8 @@ def among_kept(shares: list[np.ndarray], kept: np.ndarray) -> list[np.ndarray]:
     """Shares of all examples, as shares of those that are `kept`."""
     position = np.cumsum(kept) - 1
     shares = [position[share[kept[share]]] for share in shares]
-    if empty := [client for client, share in enumerate(shares) if not share.size]:
+    empty = [client for client, share in enumerate(shares) if not share.size]
+    if empty:
         raise UsageError(f"all of client {empty[0]}'s examples are held out; lower validation")
     return shares
 

@@ -29,7 +29,8 @@ def read_dataset(
     """Reads arrays, a named data set, or the one at a path. `size` is the `image_size` setting."""
     if isinstance(dataset, Arrays):
         return dataset.read()
-    name, path = dataset.strip().lower().replace("-", "_"), Path(dataset.strip()).expanduser()
+    name = dataset.strip().lower().replace("-", "_")
+    path = Path(dataset.strip()).expanduser()
     folder = Path(data_dir.strip()).expanduser() if data_dir else None
     if folder and folder.is_file():
         raise UsageError(f"data_dir must be a folder, and {data_dir!r} is a file; give its folder")
@@ -51,7 +52,8 @@ def read_dataset(
 
 
 def _read_file(file: Path, context: int) -> Dataset:
-    kind, suffix = kind_by_name(file), file.suffix.strip().lower().lstrip(".")
+    kind = kind_by_name(file)
+    suffix = file.suffix.strip().lower().lstrip(".")
     if kind == NPZ:
         return read_npz(file)
     if kind == TEXT or suffix in ("", *_CODE):
@@ -64,7 +66,8 @@ def _read_folder(folder: Path, size: int | None, context: int) -> Dataset:
     by_kind = collections.defaultdict(list)
     for file in walk(folder):
         by_kind[kind_by_name(file)].append(file)
-    images, _ = by_kind.pop(IMAGE, []), by_kind.pop(None, [])
+    images = by_kind.pop(IMAGE, [])
+    _ = by_kind.pop(None, [])
     texts = list(map(Path, by_kind.pop(TEXT, [])))
     corpus = [file for file in texts if not is_about_the_data(file)]
     if len(images) > len(corpus) and (has_classes(folder) or len(images) > 10 * len(corpus)):

@@ -38,7 +38,8 @@ def read_text(files: list[Path], context: int, folder: Path | None = None) -> Da
     def cut(tidy: Callable[[str], str]) -> Dataset:
         whole = _windows(files, tidy, context, least=10)
         end = whole.size - round(_HELD_OUT * whole.size)
-        train, test = whole.take(slice(end)), whole.take(slice(end, None))
+        train = whole.take(slice(end))
+        test = whole.take(slice(end, None))
         return _dataset(train, test, trees.fingerprint(whole))
 
     return dataclasses.replace(cut(_tidy), untidied=lambda: cut(str))
@@ -107,7 +108,8 @@ def _read(file: Path) -> str:
         raise UsageError(f"{file} is not UTF-8 text; if it is text, save it as UTF-8") from None
     if "\0" in text:
         raise UsageError(f"{file} is not text: it holds NUL bytes; give text, images or an .npz")
-    if file.suffix.lower() != ".text" and (kind := kind_by_content(text)) != TEXT:
+    kind = TEXT if file.suffix.lower() == ".text" else kind_by_content(text)
+    if kind != TEXT:
         raise UsageError(
             f"{file} holds {kind}, which jaxsgd does not read; load it yourself and use "
             "from_arrays, or to model it as running text, end its name in .text"

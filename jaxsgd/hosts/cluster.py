@@ -1,27 +1,41 @@
-"""This process's place among the others, as `jax.distributed` knows it."""
+"""This host's place among the others, as `jax.distributed` knows it. A host is one process."""
 
-from typing import Any
+import importlib
+import os
+from types import ModuleType
 
-from jax._src import distributed  # its key-value store has no public name
+import jax
 
-FOREVER_MS = 2**40  # `lifeline` finds a lost host, so a slow one may take as long as it needs
-
-
-def client() -> Any:
-    return distributed.global_state.client
+_FOREVER_MS = 2**40  # `lifeline` finds a lost host, so a slow one may take as long as it needs
+_WEEK_SECONDS = 604_800
+_TIMEOUTS = ("call_warn_stuck_timeout", "call_terminate_timeout", "timeout")
 
 
 def count() -> int:
-    """The number of processes. Unlike `jax.process_count`, this starts no backend."""
-    return distributed.global_state.num_processes
+    """The number of hosts. Unlike `jax.process_count`, this starts no backend."""
+    return private().process_count() if jax.distributed.is_initialized() else 1
 
 
 def index() -> int:
-    return distributed.global_state.process_id
+    return private().process_index() if jax.distributed.is_initialized() else 0
 
 
 def introduce(topic: str, text: str) -> list[str]:
-    """Every process's text, through JAX's coordinator. For joining only: see `messages`."""
-    client().key_value_set(f"jaxsgd/{topic}/{index()}", text)
-    keys = (f"jaxsgd/{topic}/{process}" for process in range(count()))
-    return [client().blocking_key_value_get(key, FOREVER_MS) for key in keys]
+    """Every host's text, through JAX's coordinator. For joining only: see `messages`."""
+    client = private().client()
+    client.key_value_set(f"jaxsgd/{topic}/{index()}", text)
+    keys = (f"jaxsgd/{topic}/{host}" for host in range(count()))
+    return [client.blocking_key_value_get(key, _FOREVER_MS) for key in keys]
+
+
+def wait_for_slow_workers() -> None:
+    """By default, a worker on a CPU that is 40 s late ends the run. Call this before JAX starts."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_cpu_collective" not in flags:
+        patience = [f"--xla_cpu_collective_{name}_seconds={_WEEK_SECONDS}" for name in _TIMEOUTS]
+        os.environ["XLA_FLAGS"] = " ".join([flags, *patience]).strip()
+
+
+def private() -> ModuleType:
+    """On first use, so that a change in JAX's private names cannot break a run on one host."""
+    return importlib.import_module("jaxsgd.hosts.private")

@@ -6,10 +6,6 @@ import socket
 
 import jax
 
-# JAX has no public way to tell Gloo where to listen.
-from jax._src import distributed, xla_bridge
-from jaxlib import _jax
-
 from jaxsgd.errors import UsageError, check_whole, first_line
 from jaxsgd.hosts import cluster, lifeline, messages
 
@@ -28,9 +24,13 @@ def connect(
         arguments where JAX detects the cluster: SLURM, Open MPI and TPU pods.
       processes: their number.
       process_id: this one's, from 0.
+
+    Example:
+      >>> connect("10.0.0.1:8476", processes=4, process_id=0)  # doctest: +SKIP
     """
     if (coordinator, processes, process_id) != (None, None, None):
         _check_arguments(coordinator, processes, process_id)
+    cluster.wait_for_slow_workers()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     try:
         jax.distributed.initialize(
@@ -45,9 +45,21 @@ def connect(
             f"cannot join the other processes ({first_line(error)}); outside SLURM, Open MPI and "
             "TPU pods, give --coordinator=HOST:PORT --processes=P --process_id=I"
         ) from None
-    family, address = _own_address(str(distributed.global_state.coordinator_address))
+    cluster.private().listen_on(_attach())
+
+
+def attach() -> None:
+    """Lets hosts exchange messages, also where the user has called `jax.distributed` directly."""
+    if cluster.count() > 1:
+        _attach()
+
+
+@functools.cache
+def _attach() -> str:
+    """Gives this host's address."""
+    family, address = _own_address(cluster.private().coordinator_address())
     lifeline.attach(family, address, messages.receive)
-    _listen_on(address)
+    return address
 
 
 def _check_arguments(coordinator: str | None, processes: int | None, own: int | None) -> None:
@@ -99,10 +111,3 @@ def _own_address(coordinator: str) -> tuple[socket.AddressFamily, str]:
             "give --coordinator with process 0's IP address"
         )
     return family, own
-
-
-def _listen_on(address: str) -> None:
-    """Left alone, Gloo listens wherever the machine's name leads: often to loopback, or nowhere."""
-    collectives = _jax.make_gloo_tcp_collectives(cluster.client(), hostname=address)
-    factory = functools.partial(xla_bridge.make_cpu_client, collectives=collectives)
-    xla_bridge.register_backend_factory("cpu", factory, fail_quietly=False)

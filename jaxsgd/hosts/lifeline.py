@@ -64,7 +64,8 @@ def fail(reason: str, status: int) -> NoReturn:
 
 def _take_leave() -> None:
     # After an uncaught exception, the others may be in a collective that waits for this process.
-    if error := getattr(sys, "last_value", None):
+    error = getattr(sys, "last_value", None)
+    if error:
         fail(" ".join(str(error).splitlines()) or type(error).__name__, status=1)
     _send(_FAREWELL)
 
@@ -84,7 +85,8 @@ def _listen(line: socket.socket, peer: int, receive: Callable[[str], None]) -> N
     reason = f"lost a host ({address}); the same commands resume the run"
     with contextlib.suppress(OSError):
         for heard in _heard(line, f"process {peer} ({address})"):
-            kind, text = heard[:1], heard[1:]
+            kind = heard[:1]
+            text = heard[1:]
             if kind == _MESSAGE:
                 receive(text)
             elif kind == _FAREWELL:
@@ -102,7 +104,8 @@ def _heard(line: socket.socket, peer: str) -> Iterator[str]:
     while True:
         if not select.select([line], [], [], _QUIET_SECONDS)[0]:
             print(f"Waiting for {peer}, which is silent", file=sys.stderr, flush=True)
-        if not (received := line.recv(2**16)):
+        received = line.recv(2**16)
+        if not received:
             return
         *whole, unfinished = (unfinished + received).split(b"\n")
         yield from (text.decode(errors="replace") for text in whole)

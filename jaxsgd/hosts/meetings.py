@@ -4,8 +4,14 @@ import collections
 import itertools
 import threading
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from jaxsgd.hosts import cluster, messages
+
+
+class _Meeting(NamedTuple):
+    step: int
+    reason: int
 
 
 class Meetings:
@@ -15,9 +21,10 @@ class Meetings:
     """
 
     def __init__(self, step: int) -> None:
-        self._begun, self._held = step, 0
+        self._begun = step
+        self._held = 0
         self._lock = threading.Lock()
-        self._called: collections.deque[Future[tuple[int, int]]] = collections.deque()
+        self._called: collections.deque[Future[_Meeting]] = collections.deque()
         self._topic = messages.fresh_topic()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         if cluster.count() > 1:
@@ -36,14 +43,14 @@ class Meetings:
             if not self._called:
                 self._begun = step
                 return step
-        return min(step, self._called[0].result()[0])
+        return min(step, self._called[0].result().step)
 
     def attend(self, step: int) -> int | None:
         """The reason for the meeting, if one takes place after `step`."""
-        if not self._called or self._called[0].result()[0] != step:
+        if not self._called or self._called[0].result().step != step:
             return None
         self._held += 1
-        return self._called.popleft().result()[1]
+        return self._called.popleft().result().reason
 
     def close(self) -> None:
         """Call this once all processes have left their loops."""
@@ -54,13 +61,15 @@ class Meetings:
 
     def _listen(self) -> None:
         for number in itertools.count():
-            if (reason := messages.wait_for(f"{self._topic}/call/{number}")) is None:
+            reason = messages.wait_for(f"{self._topic}/call/{number}")
+            if reason is None:
                 return
             self._answer(number, reason)
 
     def _answer(self, number: int, reason: int) -> None:
-        meeting: Future[tuple[int, int]] = Future()
+        meeting: Future[_Meeting] = Future()
         with self._lock:
             self._called.append(meeting)
             begun = self._begun
-        meeting.set_result((max(messages.share(begun, f"{self._topic}/step/{number}")), reason))
+        furthest = max(messages.share(begun, f"{self._topic}/step/{number}"))
+        meeting.set_result(_Meeting(furthest, reason))

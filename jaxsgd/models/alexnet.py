@@ -9,7 +9,14 @@ from jaxsgd.models.base import Classifier
 
 
 class alexnet(Classifier):
-    """Five convolutions and three dense layers, for 224x224 images."""
+    """Five convolutions and three dense layers, for 224x224 images.
+
+    Example:
+      >>> images = jnp.ones((1, 224, 224, 3))
+      >>> variables = jax.eval_shape(alexnet(classes=1000).init, jax.random.key(0), images)
+      >>> trees.size(variables["params"])
+      27546408
+    """
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:

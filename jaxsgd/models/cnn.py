@@ -7,7 +7,14 @@ from jaxsgd.models.base import Classifier
 
 
 class cnn(Classifier):
-    """Two unpadded 5x5 convolutions with max-pooling, and a hidden dense layer, as in LeNet."""
+    """Two unpadded 5x5 convolutions with max-pooling, and a hidden dense layer, as in LeNet.
+
+    Example:
+      >>> images = jnp.ones((1, 28, 28, 1))
+      >>> variables = jax.eval_shape(cnn().init, jax.random.key(0), images)
+      >>> trees.size(variables["params"])
+      431080
+    """
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:

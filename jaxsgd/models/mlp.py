@@ -10,7 +10,14 @@ from jaxsgd.models.base import Classifier
 
 
 class mlp(Classifier):
-    """Dense layers with ReLU. The default is the 2NN of McMahan et al., 2017."""
+    """Dense layers with ReLU. The default is the 2NN of McMahan et al., 2017.
+
+    Example:
+      >>> images = jnp.ones((1, 28, 28, 1))
+      >>> variables = jax.eval_shape(mlp().init, jax.random.key(0), images)
+      >>> trees.size(variables["params"])
+      199210
+    """
 
     hidden: Sequence[int] = (200, 200)
 

@@ -20,7 +20,8 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        y, (*inner, last) = x, self.layers()
+        y = x
+        *inner, last = self.layers()
         for layer in inner:
             y = nn.relu(normalise(conv(y, *layer), train, self.norm))
         y = normalise(conv(y, *last), train, self.norm, self.first_scale)
@@ -70,7 +71,14 @@ class ResNet(Classifier):
 
 
 class resnet20(ResNet):
-    """The paper's network for CIFAR-10, with 1x1 convolutions as shortcuts."""
+    """The paper's network for CIFAR-10, with 1x1 convolutions as shortcuts.
+
+    Example:
+      >>> images = jnp.ones((1, 32, 32, 3))
+      >>> variables = jax.eval_shape(resnet20().init, jax.random.key(0), images)
+      >>> trees.size(variables["params"])
+      272474
+    """
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -78,7 +86,14 @@ class resnet20(ResNet):
 
 
 class resnet18(ResNet):
-    """ResNet-18 with a 3x3 stem, for small images."""
+    """ResNet-18 with a 3x3 stem, for small images.
+
+    Example:
+      >>> images = jnp.ones((1, 32, 32, 3))
+      >>> variables = jax.eval_shape(resnet18().init, jax.random.key(0), images)
+      >>> trees.size(variables["params"])
+      11173962
+    """
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -86,7 +101,14 @@ class resnet18(ResNet):
 
 
 class resnet50(ResNet):
-    """ResNet-50, for 224x224 images."""
+    """ResNet-50, for 224x224 images.
+
+    Example:
+      >>> images = jnp.ones((1, 224, 224, 3))
+      >>> variables = jax.eval_shape(resnet50(classes=1000).init, jax.random.key(0), images)
+      >>> trees.size(variables["params"])
+      25557032
+    """
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:

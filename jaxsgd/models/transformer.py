@@ -11,7 +11,14 @@ from jaxsgd.models.base import Classifier
 
 
 class transformer(Classifier):
-    """Predicts each next token, with pre-normalised blocks and rotary positions."""
+    """Predicts each next token, with pre-normalised blocks and rotary positions.
+
+    Example:
+      >>> tokens = jnp.ones((1, 64), int)
+      >>> variables = jax.eval_shape(transformer().init, jax.random.key(0), tokens)
+      >>> trees.size(variables["params"])
+      461568
+    """
 
     classes: int | None = dataclasses.field(default=None, kw_only=True)  # the vocabulary's size
     width: int = 128
@@ -36,7 +43,8 @@ class transformer(Classifier):
         for _ in range(self.depth):
             mixed = nn.Dense(3 * self.width, use_bias=False)(nn.LayerNorm()(x))
             query, key, value = jnp.split(mixed.reshape(*tokens.shape, 3 * self.heads, -1), 3, 2)
-            query, key = _rotate(query), _rotate(key)
+            query = _rotate(query)
+            key = _rotate(key)
             heard = jax.nn.dot_product_attention(query, key, value, is_causal=True)
             x += nn.Dense(self.width, use_bias=False)(heard.reshape(x.shape))
             hidden = nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
@@ -49,5 +57,6 @@ def _rotate(x: jax.Array) -> jax.Array:
     first, second = jnp.split(x, 2, axis=-1)
     speeds = 10_000.0 ** -jnp.linspace(0, 1, first.shape[-1], endpoint=False)
     angles = jnp.outer(jnp.arange(x.shape[1]), speeds)[None, :, None]
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    cos = jnp.cos(angles).astype(x.dtype)
+    sin = jnp.sin(angles).astype(x.dtype)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)

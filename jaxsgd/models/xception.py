@@ -7,7 +7,14 @@ from jaxsgd.models.base import Classifier, conv, halve, normalise
 
 
 class xception(Classifier):
-    """For 299x299 images. As in Apache SINGA, the head takes the global maximum."""
+    """For 299x299 images. As in Apache SINGA, the head takes the global maximum.
+
+    Example:
+      >>> images = jnp.ones((1, 299, 299, 3))
+      >>> variables = jax.eval_shape(xception(classes=1000).init, jax.random.key(0), images)
+      >>> trees.size(variables["params"])
+      22855952
+    """
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:

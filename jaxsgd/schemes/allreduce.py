@@ -4,14 +4,16 @@ import dataclasses
 
 import jax
 
-from jaxsgd.compressors import feedback
+from jaxsgd.averages.base import Average
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor
-from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.workers import Workers
+from jaxsgd.compressors.feedback import Memory
+from jaxsgd.schemes.averaging import AveragingScheme
+from jaxsgd.schemes.base import Replica
 
 
 @dataclasses.dataclass(frozen=True)
-class allreduce(Scheme):
+class allreduce(AveragingScheme):
     """Every worker gives the mean gradient to its optimizer, so that all stay equal.
 
         g_i <- mean_j C(g_j + e_j)
@@ -20,19 +22,26 @@ class allreduce(Scheme):
 
     Args:
       compressor: C, whose residual is e. Without one, gradients are sent whole.
+      average: in place of the mean.
+
+    Example:
+      >>> try_scheme(allreduce())
+      error 0.009, 151,200 bytes sent
     """
 
     compressor: Compressor | None = None
+    average: Average | None = None
 
-    def __post_init__(self) -> None:
-        feedback.check(self.compressor)
-
-    def init(self, me: Replica, workers: Workers) -> feedback.Memory:
-        return feedback.init(self.compressor, me.params, workers)
+    def init(self, me: Replica, workers: Workers) -> Memory:
+        return self.averaging.init(me.params, workers)
 
     def on_gradient(self, me: Replica, workers: Workers) -> Replica:
-        gradient, memory = feedback.average(self.compressor, me.gradient, me.state, workers)
+        gradient, memory = self.averaging.mean(me.gradient, me.state, workers)
         return me.replace(gradient=gradient, state=memory)
 
     def metrics(self, me: Replica) -> dict[str, jax.Array]:
-        return feedback.metrics(self.compressor, me.state)
+        return self.averaging.metrics(me.state)
+
+    @property
+    def equalises_gradients(self) -> bool:
+        return True

@@ -2,25 +2,34 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsgd import trees
-from jaxsgd.momentum import Momentum
+from jaxsgd.comm.workers import Workers
+from jaxsgd.errors import UsageError
+from jaxsgd.schemes.momentum import Momentum
 from jaxsgd.topologies.base import Topology, everyone
-from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
+from jaxsgd.trees import Flag, Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LocalProblem:
+    """What the loop has said about this step. Either may be missing."""
+
+    learning_rate: ArrayLike | None = None
+    grad_fn: Callable[[Tree], Tree] | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Replica:
-    """What one worker holds during a step.
+    """What one worker holds during a step. A scheme's hooks call it `me`.
 
     x, g and u hold real numbers of 32 bits or more, whatever the user's types. Where the user has
-    an integer, boolean or empty leaf, they have None.
+    a frozen, integer, boolean or empty leaf, they have None.
 
     Attributes:
       params: its parameters, x.
@@ -30,19 +39,41 @@ class Replica:
       update: u, which is added to x after `before_update`.
       client_size: the number of examples that its client has.
       statistics: in the trainer, the model's running statistics, such as BatchNorm's.
-      momentum: finds and resets the momentum in `optimizer_state`.
+
+    Example:
+      >>> class look_ahead(Scheme):
+      ...     def on_gradient(self, me, workers):
+      ...         ahead = trees.add(me.params, me.gradient, -me.learning_rate)
+      ...         return me.replace(gradient=workers.mean(me.gradient_at(ahead)))
+      >>> try_scheme(look_ahead())
+      error 0.012, 151,200 bytes sent
     """
 
     params: Tree
     optimizer_state: Tree
     momentum: Momentum = dataclasses.field(metadata={"static": True})
+    problem: LocalProblem = dataclasses.field(metadata={"static": True})
     state: Tree = ()
     gradient: Tree = None
     update: Tree = None
     client_size: Tree = 1
     statistics: Tree = None
 
-    def replace(self, **changes: Any) -> "Replica":
+    @property
+    def learning_rate(self) -> ArrayLike:
+        """This step's rate, with the schedule applied."""
+        if self.problem.learning_rate is None:
+            raise _not_given("me.learning_rate", "learning_rate=")
+        return self.problem.learning_rate
+
+    def gradient_at(self, params: Tree) -> Tree:
+        """This worker's gradient on this step's batch, at other parameters."""
+        if self.problem.grad_fn is None:
+            raise _not_given("me.gradient_at", "grad_fn=")
+        return self.problem.grad_fn(params)
+
+    def replace(self, **changes: Tree) -> "Replica":
+        """A copy with other values in these attributes."""
         return dataclasses.replace(self, **changes)
 
     def mixed(self, mix: Callable[[Tree], Tree], momentum: bool = False) -> "Replica":
@@ -65,6 +96,13 @@ class Scheme:
 
     A step runs `on_gradient`, the base optimizer, `before_update`, x <- x + u, `after_update`.
     A subclass overrides what it needs. Ours are frozen dataclasses, named as they are called.
+
+    Example:
+      >>> class always_mean(Scheme):
+      ...     def after_update(self, me, workers):
+      ...         return me.replace(params=workers.mean(me.params))
+      >>> try_scheme(always_mean())
+      error 0.009, 151,200 bytes sent
     """
 
     def init(self, me: Replica, workers: Workers) -> Tree:
@@ -87,13 +125,13 @@ class Scheme:
         """Brings all training into the result, when a run ends after `workers.step`.
 
         By default, a scheme with a `result` of its own runs `after_update` once more if a round is
-        open, and `workers.due` then holds for that round.
+        open, and `workers.due` then holds for that round. There is no batch, so gradients are 0.
         """
-        if not self.owns("result"):
+        if not self.keeps_shared_model:
             return me
         return workers.closing(lambda me: self.after_update(me, workers), me)
 
-    def active(self, me: Replica, workers: Workers) -> jax.Array | bool:
+    def active(self, me: Replica, workers: Workers) -> Flag:
         """Whether this worker trains on this step. An idle one keeps everything."""
         return True
 
@@ -125,13 +163,43 @@ class Scheme:
 
     def links(self, size: int) -> np.ndarray:
         """Pairs of workers whose values are ever averaged together; none for a silent scheme."""
-        return np.concatenate([t.links(size) for t in self.topologies(size)] or [everyone(size)])
+        links = [topology.links(size) for topology in self.topologies(size)]
+        return np.concatenate(links) if links else everyone(size)
 
-    def owns(self, hook: str) -> bool:
-        """Whether it has a hook of its own, such as "result", "client" or "close"."""
-        return getattr(type(self), hook) is not getattr(Scheme, hook)
+    def under_outer_step(self, every: int) -> "Scheme":
+        """Its form for `slowmo`, which replaces the parameters after every `every` steps."""
+        raise UsageError(
+            f"{type(self).__name__} cannot go under slowmo's outer step; base_scheme must be "
+            "gossip, local_sgd without a compressor, sparta or push_sum"
+        )
 
     @property
-    def leading(self) -> bool:
-        """Whether it mixes before the update is added, and so must come first in a chain."""
+    def equalises_gradients(self) -> bool:
+        """Whether workers stay equal only because their optimizers are all told the same."""
         return False
+
+    @property
+    def mixes_before_update(self) -> bool:
+        """Such a scheme must come first in a chain."""
+        return False
+
+    # A scheme declares each of the following by giving the hook.
+
+    @property
+    def keeps_shared_model(self) -> bool:
+        return type(self).result is not Scheme.result
+
+    @property
+    def samples_clients(self) -> bool:
+        return type(self).client is not Scheme.client
+
+    @property
+    def closes_rounds(self) -> bool:
+        return self.keeps_shared_model or type(self).close is not Scheme.close
+
+
+def _not_given(name: str, keyword: str) -> UsageError:
+    return UsageError(
+        f"{name} is known only in on_gradient, before_update, after_update and close; "
+        f"in your own loop, pass {keyword} to update"
+    )

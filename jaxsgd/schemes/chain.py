@@ -2,19 +2,20 @@
 
 import abc
 import dataclasses
-import functools
 import itertools
-import operator
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import UsageError, check_kind
 from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.topologies.base import Topology
-from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
+from jaxsgd.trees import Flag, Tree
+
+Hook = Callable[[Replica, Workers], Replica]
 
 
 class Composite(Scheme, abc.ABC):
@@ -24,37 +25,46 @@ class Composite(Scheme, abc.ABC):
     def parts(self) -> tuple[Scheme, ...]: ...
 
     def init(self, me: Replica, workers: Workers) -> Tree:
-        return tuple(part.init(me, workers) for part in self._in_streams(workers))
+        states = []
+        for position, part in enumerate(self.parts()):
+            with workers.stream(position):
+                states.append(part.init(me, workers))
+        return tuple(states)
 
     def on_gradient(self, me: Replica, workers: Workers) -> Replica:
-        return self._phase("on_gradient", me, workers)
+        return _in_turn([part.on_gradient for part in self.parts()], me, workers)
 
     def before_update(self, me: Replica, workers: Workers) -> Replica:
-        return self._phase("before_update", me, workers)
+        return _in_turn([part.before_update for part in self.parts()], me, workers)
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
-        return self._phase("after_update", me, workers)
+        return _in_turn([part.after_update for part in self.parts()], me, workers)
 
     def close(self, me: Replica, workers: Workers) -> Replica:
-        return self._phase("close", me, workers)
+        return _in_turn([part.close for part in self.parts()], me, workers)
 
-    def active(self, me: Replica, workers: Workers) -> jax.Array | bool:
-        pairs = zip(self._in_streams(workers), self._views(me), strict=True)
-        votes = [part.active(view, workers) for part, (_, view) in pairs]
-        return functools.reduce(operator.and_, votes)
+    def active(self, me: Replica, workers: Workers) -> Flag:
+        is_active: Flag = True
+        for position, (part, view) in enumerate(self._views(me)):
+            with workers.stream(position):
+                is_active &= part.active(view, workers)
+        return is_active
 
     def client(self, me: Replica, workers: Workers) -> jax.Array:
-        pairs = zip(self._in_streams(workers), self._views(me), strict=True)
-        clients = [part.client(view, workers) for part, (_, view) in pairs if part.owns("client")]
-        return clients[0] if clients else workers.index
+        for position, (part, view) in enumerate(self._views(me)):
+            if part.samples_clients:
+                with workers.stream(position):
+                    return part.client(view, workers)
+        return workers.index
 
     def weight(self, me: Replica) -> jax.Array | int:
-        owner, view = self._owner("weight", me)
-        return owner.weight(view)
+        return math.prod(part.weight(view) for part, view in self._views(me))
 
     def result(self, me: Replica) -> Tree:
-        owner, view = self._owner("result", me)
-        return owner.result(view)
+        for part, view in self._views(me):
+            if part.keeps_shared_model:
+                return part.result(view)
+        return me.params
 
     def metrics(self, me: Replica) -> dict[str, jax.Array]:
         figures: dict[str, jax.Array] = {}
@@ -73,35 +83,48 @@ class Composite(Scheme, abc.ABC):
     def links(self, size: int) -> np.ndarray:
         return np.concatenate([part.links(size) for part in self.parts()])
 
-    def owns(self, hook: str) -> bool:
-        return any(part.owns(hook) for part in self.parts())
+    @property
+    def equalises_gradients(self) -> bool:
+        return any(part.equalises_gradients for part in self.parts())
 
-    def _in_streams(self, workers: Workers) -> Iterator[Scheme]:
-        """Each part, while the random keys of `workers` are that part's own."""
-        for position, part in enumerate(self.parts()):
-            with workers.stream(position):
-                yield part
+    @property
+    def keeps_shared_model(self) -> bool:
+        return any(part.keeps_shared_model for part in self.parts())
+
+    @property
+    def samples_clients(self) -> bool:
+        return any(part.samples_clients for part in self.parts())
+
+    @property
+    def closes_rounds(self) -> bool:
+        return any(part.closes_rounds for part in self.parts())
 
     def _views(self, me: Replica) -> Iterator[tuple[Scheme, Replica]]:
-        for part, state in zip(self.parts(), me.state or itertools.repeat(None), strict=False):
+        """Each part, and `me` with that part's state. An empty `me` has none."""
+        states = me.state or [None] * len(self.parts())
+        for part, state in zip(self.parts(), states, strict=True):
             yield part, me.replace(state=state)
 
-    def _owner(self, hook: str, me: Replica) -> tuple[Scheme, Replica]:
-        return next((pair for pair in self._views(me) if pair[0].owns(hook)), (Scheme(), me))
 
-    def _phase(self, phase: str, me: Replica, workers: Workers) -> Replica:
-        states = list(me.state)
-        for position, part in enumerate(self._in_streams(workers)):
-            me = getattr(part, phase)(me.replace(state=states[position]), workers)
-            states[position] = me.state
-        return me.replace(state=tuple(states))
+def _in_turn(hooks: list[Hook], me: Replica, workers: Workers) -> Replica:
+    states = list(me.state)
+    for position, hook in enumerate(hooks):
+        with workers.stream(position):
+            me = hook(me.replace(state=states[position]), workers)
+        states[position] = me.state
+    return me.replace(state=tuple(states))
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class chain(Composite):
     """Runs each phase of its members from left to right. The base optimizer still runs once.
 
-    Each member has its own state, round number and random draws, and their bytes add up.
+    Each member has its own state, round number and random draws, and their bytes add up. So no
+    member compresses another's messages: give `compressor=` to the scheme that sends them.
+
+    Example:
+      >>> try_scheme(chain(gossip(ring()), local_sgd(every=10)))
+      error 0.011, 187,920 bytes sent
     """
 
     members: tuple[Scheme, ...]
@@ -109,16 +132,17 @@ class chain(Composite):
     def __init__(self, *members: Scheme) -> None:
         if not members:
             raise UsageError("chain needs at least one scheme")
+        flat: list[Scheme] = []
         for member in members:
             check_kind("each member of a chain", member, Scheme, "gossip(ring())")
-        members = tuple(x for m in members for x in (m.members if isinstance(m, chain) else [m]))
-        object.__setattr__(self, "members", members)
-        for earlier, later in itertools.pairwise(members):
-            if later.leading and not earlier.leading:
+            flat += member.members if isinstance(member, chain) else [member]
+        object.__setattr__(self, "members", tuple(flat))
+        for earlier, later in itertools.pairwise(flat):
+            if later.mixes_before_update and not earlier.mixes_before_update:
                 raise UsageError('a scheme with order="before" must come first in its chain')
-        owners = [type(m).__name__ for m in members if m.owns("result") or m.owns("client")]
-        if len(owners) > 1:
-            raise UsageError(f"{' and '.join(owners)} each keep a shared model; chain only one")
+        leaders = [type(m).__name__ for m in flat if m.keeps_shared_model or m.samples_clients]
+        if len(leaders) > 1:
+            raise UsageError(f"{' and '.join(leaders)} each keep a shared model; chain only one")
 
     def parts(self) -> tuple[Scheme, ...]:
         return self.members

@@ -3,16 +3,29 @@
 import dataclasses
 from typing import ClassVar
 
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import check_kind
 from jaxsgd.schemes.base import Scheme
 from jaxsgd.topologies.base import Topology, require
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
 class Decentralised(Scheme):
-    """`needs` names the `Traits` that the topology must have."""
+    """A base for a scheme that mixes over a topology, which is checked and drawn in reports.
+
+    Attributes:
+      topology: its first argument.
+      needs: what W must have, of "rows" and "columns" that sum to 1, "symmetric" and "fixed".
+
+    Example:
+      >>> class lazy(Decentralised):
+      ...     def after_update(self, me, workers):
+      ...         pull = self.pull(me.params, workers)
+      ...         return me.replace(params=trees.add(me.params, pull, 0.5))
+      >>> try_scheme(lazy(ring()))
+      error 0.019, 172,800 bytes sent
+    """
 
     topology: Topology
     needs: ClassVar[tuple[str, ...]] = ("rows", "columns")
@@ -21,7 +34,7 @@ class Decentralised(Scheme):
         check_kind("topology", self.topology, Topology, "ring()")
 
     def check(self, size: int) -> None:
-        require(self, self.topology, size, *self.needs)
+        require(type(self).__name__, self.topology, size, *self.needs)
 
     def topologies(self, size: int) -> list[Topology]:
         return [self.topology]

@@ -8,9 +8,9 @@ import numpy as np
 import scipy.fft
 from jax import lax
 
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import check_number, check_whole
 from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,10 @@ class demo(Scheme):
     Args:
       k: coefficients for each block, at 6 bytes each.
       chunk: each side of a block is the largest divisor of the leaf's side up to this.
+
+    Example:
+      >>> try_scheme(demo(k=4))
+      error 0.156, 54,600 bytes sent
     """
 
     decay: float = 0.999
@@ -43,7 +47,8 @@ class demo(Scheme):
 
     def on_gradient(self, me: Replica, workers: Workers) -> Replica:
         leaves, structure = jax.tree.flatten(me.gradient)
-        messages, kept = [], []
+        messages = []
+        kept = []
         for leaf, momentum in zip(leaves, me.state, strict=True):
             momentum = self.decay * momentum + self._transform(leaf)
             _, indices = lax.top_k(abs(momentum), min(self.k, momentum.shape[1]))
@@ -51,13 +56,18 @@ class demo(Scheme):
             messages.append((momentum[place], indices.astype(np.uint16)))
             kept.append(momentum.at[place].set(0))
 
-        signs, gathered = [], workers.gather(messages)
+        signs = []
+        gathered = workers.gather(messages)
         for leaf, like, (values, indices) in zip(leaves, kept, gathered, strict=True):
             blocks = np.arange(len(like))[None, :, None]
             entries = jnp.zeros(like.shape, like.dtype).at[blocks, indices]
             mean = entries.add(values) / jnp.maximum(entries.add(1), 1)
             signs.append(self._signs(mean, leaf))
         return me.replace(gradient=jax.tree.unflatten(structure, signs), state=kept)
+
+    @property
+    def equalises_gradients(self) -> bool:
+        return True
 
     def _transform(self, leaf: jax.Array) -> jax.Array:
         """A row of coefficients for each block."""

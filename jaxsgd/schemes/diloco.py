@@ -1,6 +1,7 @@
 """Local training with an outer optimizer."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,26 +9,30 @@ import jax
 import optax
 
 from jaxsgd import trees
-from jaxsgd.compressors import feedback
+from jaxsgd.averages.base import Average
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.errors import UsageError, check_number, check_optimizer, check_whole
-from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.schemes.outer import Shared
+from jaxsgd.schemes.averaging import AveragingScheme
+from jaxsgd.schemes.base import Replica
+from jaxsgd.schemes.outer import Outer, Sent, Shared
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 class Fragment(NamedTuple):
     shared: Shared
-    memory: feedback.Memory
     pending: Tree  # the outer gradient while it is on its way; None without a delay
 
 
-Part = tuple[list[jax.Array], Fragment]  # a worker's leaves in a fragment, and its state
+class Part(NamedTuple):
+    """A worker's leaves in one fragment, and that fragment's state."""
+
+    leaves: list[jax.Array]
+    fragment: Fragment
 
 
 @dataclasses.dataclass(frozen=True)
-class diloco(Scheme):
+class diloco(AveragingScheme):
     """Workers train alone, and an outer optimizer moves a shared model z, which is the result.
 
         every H steps:      G = mean_j C(z - x_j)
@@ -38,11 +43,17 @@ class diloco(Scheme):
 
     Args:
       every: H.
-      outer: any optax optimizer. The inner one keeps its state across rounds.
+      outer: any optax optimizer; by default `sgd(0.7, 0.9, nesterov=True)`. The inner one keeps
+        its state across rounds.
       compressor: C, with its error feedback.
       fragments: the leaves are dealt into this many parts, which take turns within the H steps.
       delay: simulates sending G while training goes on. It does not overlap them in wall time.
       mix: by default 0 without a delay, and 0.5 with one.
+      average: in place of the mean.
+
+    Example:
+      >>> try_scheme(diloco(every=10))
+      error 0.121, 15,120 bytes sent
     """
 
     every: int
@@ -51,11 +62,12 @@ class diloco(Scheme):
     fragments: int = 1
     delay: int = 0
     mix: float | None = None
+    average: Average | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_whole("every", self.every)
         check_optimizer("outer", self.outer)
-        feedback.check(self.compressor)
         check_whole("fragments", self.fragments)
         if self.every % self.fragments:
             raise UsageError(
@@ -66,20 +78,21 @@ class diloco(Scheme):
             check_number("mix", self.mix, "[0, 1]")
 
     def init(self, me: Replica, workers: Workers) -> list[Fragment]:
-        def fragment(leaves: Tree) -> Fragment:
-            memory = feedback.init(self.compressor, leaves, workers)
+        fragments = []
+        for chosen in self._deal(me.params):
+            leaves = trees.pick(me.params, chosen).leaves
             pending = trees.zeros_like(leaves) if self.delay else None
-            return Fragment(Shared.first(leaves, self.outer), memory, pending)
-
-        return [fragment(trees.pick(me.params, chosen)[0]) for chosen in self._deal(me.params)]
+            fragments.append(Fragment(self._outer.init(leaves, workers), pending))
+        return fragments
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
         def advance(part: Part, since_first: jax.Array) -> Part:
             age = since_first % self.every
             if not self.delay:
-                return workers.when(age == 0, lambda p: self._round(p, workers), part)
-            part = workers.when(age == 0, lambda p: self._send(p, workers), part)
-            return workers.when((since_first > 0) & (age == self.delay), self._apply, part)
+                return workers.when(age == 0, functools.partial(self._round, workers), part)
+            part = workers.when(age == 0, functools.partial(self._send, workers), part)
+            arrives = (since_first > 0) & (age == self.delay)
+            return workers.when(arrives, self._apply, part)
 
         return self._each_fragment(advance, me, workers)
 
@@ -90,56 +103,61 @@ class diloco(Scheme):
                 on_its_way = (since_first >= 0) & (age < self.delay)
                 part = workers.when(on_its_way, self._apply, part)
             is_open = (age != 0) & (workers.step > 0)
-            return workers.when(is_open, lambda p: self._round(p, workers), part)
+            return workers.when(is_open, functools.partial(self._round, workers), part)
 
         return self._each_fragment(close, me, workers)
 
     def result(self, me: Replica) -> Tree:
         model = me.params
         for chosen, fragment in zip(self._deal(model), me.state, strict=True):
-            model = trees.pick(model, chosen)[1](fragment.shared.model)
+            model = trees.pick(model, chosen).put_back(fragment.shared.model)
         return model
 
     def metrics(self, me: Replica) -> dict[str, jax.Array]:
-        figures = [feedback.metrics(self.compressor, fragment.memory) for fragment in me.state]
+        figures = [self._outer.metrics(fragment.shared) for fragment in me.state]
         return jax.tree.map(lambda *values: sum(values) / len(values), *figures)
+
+    @property
+    def _outer(self) -> Outer:
+        return Outer(self.outer, self.averaging)
 
     def _each_fragment(
         self, action: Callable[[Part, jax.Array], Part], me: Replica, workers: Workers
     ) -> Replica:
         """`action` is also given the steps since the fragment was first sent; before that, < 0."""
-        params, fragments = me.params, []
-        for number, (chosen, fragment) in enumerate(zip(self._deal(params), me.state, strict=True)):
+        params = me.params
+        fragments = []
+        for number, chosen in enumerate(self._deal(params)):
             leaves, put_back = trees.pick(params, chosen)
             since_first = workers.step - (number + 1) * self.every // self.fragments
-            leaves, fragment = action((leaves, fragment), since_first)
-            params = put_back(leaves)
-            fragments.append(fragment)
+            part = action(Part(leaves, me.state[number]), since_first)
+            params = put_back(part.leaves)
+            fragments.append(part.fragment)
         return me.replace(params=params, state=fragments)
 
-    def _round(self, part: Part, workers: Workers) -> Part:
-        return self._apply(self._send(part, workers))
+    def _round(self, workers: Workers, part: Part) -> Part:
+        return self._apply(self._send(workers, part))
 
-    def _send(self, part: Part, workers: Workers) -> Part:
-        leaves, (shared, memory, _) = part
-        drift = trees.subtract(shared.model, leaves)
-        gradient, memory = feedback.average(self.compressor, drift, memory, workers)
-        return leaves, Fragment(shared, memory, gradient)
+    def _send(self, workers: Workers, part: Part) -> Part:
+        sent = self._outer.send(part.fragment.shared, part.leaves, workers)
+        return Part(part.leaves, Fragment(sent.shared, pending=sent.gradient))
 
     def _apply(self, part: Part) -> Part:
-        leaves, (shared, memory, gradient) = part
-        shared = shared.stepped(gradient, self.outer)
-        mix = (0.5 if self.delay else 0) if self.mix is None else self.mix
-        pulled = trees.add(trees.scale(shared.model, 1 - mix), leaves, mix)
-        leaves = pulled if mix else shared.model
-        return leaves, Fragment(shared, memory, gradient if self.delay else None)
+        gradient = part.fragment.pending
+        shared = self._outer.step(Sent(gradient, part.fragment.shared))
+        default_mix = 0.5 if self.delay else 0
+        mix = default_mix if self.mix is None else self.mix
+        pulled = trees.add(trees.scale(shared.model, 1 - mix), part.leaves, mix)
+        fragment = Fragment(shared, gradient if self.delay else None)
+        return Part(pulled if mix else shared.model, fragment)
 
     def _deal(self, params: Tree) -> list[list[bool]]:
         """For each fragment, its leaves: each goes, largest first, to the smallest so far."""
         sizes = [leaf.size for leaf in jax.tree.leaves(params)]
         check_whole(f"with {len(sizes)} leaves, fragments", self.fragments, most=len(sizes))
-        loads, homes = [0] * self.fragments, {}
+        loads = [0] * self.fragments
+        homes = [0] * len(sizes)
         for leaf in sorted(range(len(sizes)), key=lambda leaf: -sizes[leaf]):
             homes[leaf] = loads.index(min(loads))
             loads[homes[leaf]] += sizes[leaf]
-        return [[homes[leaf] == f for leaf in range(len(sizes))] for f in range(self.fragments)]
+        return [[home == fragment for home in homes] for fragment in range(self.fragments)]

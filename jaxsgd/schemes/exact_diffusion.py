@@ -3,10 +3,10 @@
 import dataclasses
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.schemes.base import Replica
 from jaxsgd.schemes.decentralised import Decentralised
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,10 @@ class exact_diffusion(Decentralised):
     It ends where the updates sum to 0: the optimum under SGD, but not under Adam.
 
     Yuan et al., "Exact Diffusion for Distributed Optimization and Learning", 2019.
+
+    Example:
+      >>> try_scheme(exact_diffusion(ring()))
+      error 0.009, 172,800 bytes sent
     """
 
     needs = ("rows", "symmetric", "fixed")

@@ -1,17 +1,23 @@
 """Federated averaging, and its variants."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import check_number
 from jaxsgd.schemes.base import Replica
 from jaxsgd.schemes.federated import Federated
 from jaxsgd.schemes.outer import Shared
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
+
+
+class FedAvgState(NamedTuple):
+    shared: Shared
+    resting: Tree  # the table of all clients' residuals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +36,13 @@ class fedavg(Federated):
       every: the steps in a round.
       server: any optax optimizer. `sgd(1.0, 0.9)` gives FedAvgM, and `adam(...)` FedAdam.
       prox: above 0 gives FedProx (Li et al., 2020).
+      compressor: for each client's weighted progress. The residual stays with the client.
+      average: in place of the weighted mean.
       reset: "all" also restarts the optimizer's schedules and counters in each round.
+
+    Example:
+      >>> try_scheme(fedavg(every=10, compressor=top_k(0.25)))
+      error 0.120, 30,310 bytes sent
     """
 
     prox: float = 0.0
@@ -39,28 +51,32 @@ class fedavg(Federated):
         super().__post_init__()
         check_number("prox", self.prox, "[0, inf)")
 
-    def init(self, me: Replica, workers: Workers) -> Shared:
-        return Shared.first(me.params, self.server)
+    def init(self, me: Replica, workers: Workers) -> FedAvgState:
+        shared = self.outer.init(me.params, workers)
+        return FedAvgState(shared, self.cohorts.first_table(shared.residual, workers))
 
     def on_gradient(self, me: Replica, workers: Workers) -> Replica:
         if not self.prox:
             return me
-        drift = trees.subtract(me.params, me.state.model)
+        drift = trees.subtract(me.params, me.state.shared.model)
         return me.replace(gradient=trees.add(me.gradient, drift, self.prox))
 
     def end_round(self, me: Replica, workers: Workers) -> Replica:
-        size = jnp.asarray(me.client_size, jnp.float32)
-        drift = trees.subtract(me.state.model, me.params)
         # A worker that keeps its client can keep its statistics too: they are weighted when read.
         is_sampled = workers.clients > workers.size
-        sent = drift, me.statistics if is_sampled else None
-        totals, examples = workers.sum((trees.scale(sent, size), size))
-        gradient, statistics = jax.tree.map(lambda total: total / examples, totals)
-        shared = trees.where(examples > 0, me.state.stepped(gradient, self.server), me.state)
-        return me.replace(state=shared, statistics=statistics if is_sampled else me.statistics)
-
-    def result(self, me: Replica) -> Tree:
-        return me.state.model
+        sent = self.outer.send(
+            me.state.shared,
+            me.params,
+            workers,
+            weight=jnp.asarray(me.client_size, jnp.float32),
+            along=me.statistics if is_sampled else None,
+        )
+        shared = self.outer.step(sent)
+        residual, resting = self.cohorts.change(shared.residual, me.state.resting, workers)
+        return me.replace(
+            state=FedAvgState(shared.with_residual(residual), resting),
+            statistics=sent.along if is_sampled else me.statistics,
+        )
 
     def weight(self, me: Replica) -> jax.Array | int:
         return me.client_size

@@ -2,11 +2,11 @@
 
 import dataclasses
 
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import check_choice, check_whole
-from jaxsgd.schemes.base import Replica
+from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.schemes.decentralised import Decentralised
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,10 @@ class gossip(Decentralised):
       momentum: whether the optimizer's momentum is mixed too.
       order: whether to mix "after" or "before" the update is added. Either way, u_i comes from
         the unmixed x_i.
+
+    Example:
+      >>> try_scheme(gossip(ring()))
+      error 0.013, 172,800 bytes sent
     """
 
     every: int = 1
@@ -38,13 +42,16 @@ class gossip(Decentralised):
         check_choice("order", self.order, "after", "before")
 
     def before_update(self, me: Replica, workers: Workers) -> Replica:
-        return self._mix(me, workers) if self.leading else me
+        return self._mix(me, workers) if self.mixes_before_update else me
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
-        return me if self.leading else self._mix(me, workers)
+        return me if self.mixes_before_update else self._mix(me, workers)
+
+    def under_outer_step(self, every: int) -> Scheme:
+        return self
 
     @property
-    def leading(self) -> bool:
+    def mixes_before_update(self) -> bool:
         return self.order == "before"
 
     def _mix(self, me: Replica, workers: Workers) -> Replica:

@@ -3,10 +3,10 @@
 import dataclasses
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.schemes.base import Replica
 from jaxsgd.schemes.decentralised import Decentralised
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +16,10 @@ class gradient_tracking(Decentralised):
         y = g + c;  x <- W (x + u(y));  c <- c + D(y)
 
     Di Lorenzo and Scutari, "NEXT: In-Network Nonconvex Optimization", 2016.
+
+    Example:
+      >>> try_scheme(gradient_tracking(ring()))
+      error 0.009, 345,600 bytes sent
     """
 
     def init(self, me: Replica, workers: Workers) -> Tree:

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxsgd import trees
-from jaxsgd.compressors import feedback
+from jaxsgd.comm.workers import Workers
+from jaxsgd.compressors.feedback import Memory
 from jaxsgd.compressors.powersgd import powersgd
 from jaxsgd.errors import check_choice, check_whole
+from jaxsgd.schemes.averaging import Averaging
 from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
-class State(NamedTuple):
-    memory: feedback.Memory
+class GroupState(NamedTuple):
+    memory: Memory
     anchor: Tree = None
     factors: Tree = None
 
@@ -37,6 +38,10 @@ class group_powersgd(Scheme):
       sync_every: after those, all workers sync their parameters on multiples of this step.
       sync: "exact" takes the mean. "difference" sends x_i - a at low rank, for a shared anchor a,
         and workers then agree along P only:  x_i <- x_i + P (Q - Q_i)^T;  a <- a + P Q^T.
+
+    Example:
+      >>> try_scheme(group_powersgd(rank=1, start=20)).bytes_sent
+      65268
     """
 
     rank: int
@@ -55,17 +60,18 @@ class group_powersgd(Scheme):
     def check(self, size: int) -> None:
         check_whole(f"with {size} workers, groups", self.groups, most=size)
 
-    def init(self, me: Replica, workers: Workers) -> State:
+    def init(self, me: Replica, workers: Workers) -> GroupState:
         compressor = powersgd(self.rank)
-        memory = feedback.init(compressor, me.params, workers)
+        memory = Averaging(compressor).init(me.params, workers)
         if self.sync == "exact":
-            return State(memory)
+            return GroupState(memory)
         key = jax.random.fold_in(workers.key, 1)
-        return State(memory, me.params, compressor.first_factors(me.params, key))
+        return GroupState(memory, me.params, compressor.first_factors(me.params, key))
 
     def on_gradient(self, me: Replica, workers: Workers) -> Replica:
-        def average(compressor: powersgd, held: tuple[Tree, feedback.Memory]) -> Tree:
-            return feedback.average(compressor, *held, workers)
+        def average(compressor: powersgd, held: tuple[Tree, Memory]) -> Tree:
+            gradient, memory = held
+            return Averaging(compressor).mean(gradient, memory, workers)
 
         compressors = powersgd(self.rank), _InGroups(self.rank, groups=self.groups)
         branches = [functools.partial(average, compressor) for compressor in compressors]
@@ -81,12 +87,13 @@ class group_powersgd(Scheme):
         def sync(held: tuple[Tree, Tree, Tree]) -> tuple[Tree, Tree, Tree]:
             params, anchor, factors = held
             drift = trees.subtract(params, anchor)
-            mean, own, factors = powersgd(self.rank).exchange(drift, factors, workers)
-            return trees.add(params, trees.subtract(mean, own)), trees.add(anchor, mean), factors
+            exchange = powersgd(self.rank).exchange(drift, factors, workers)
+            params = trees.add(params, trees.subtract(exchange.mean, exchange.sent))
+            return params, trees.add(anchor, exchange.mean), exchange.state
 
         anchor = trees.where(workers.step == self.start, me.params, me.state.anchor)
         params, anchor, factors = workers.when(due, sync, (me.params, anchor, me.state.factors))
-        return me.replace(params=params, state=State(me.state.memory, anchor, factors))
+        return me.replace(params=params, state=GroupState(me.state.memory, anchor, factors))
 
 
 @dataclasses.dataclass(frozen=True)

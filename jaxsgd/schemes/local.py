@@ -12,6 +12,10 @@ class local(Scheme):
     """Each worker trains alone and sends nothing: the baseline for speed and for accuracy.
 
     x_i <- x_i + u_i
+
+    Example:
+      >>> try_scheme(local())
+      error 0.086, 0 bytes sent
     """
 
     def links(self, size: int) -> np.ndarray:

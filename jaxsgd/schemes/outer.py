@@ -1,23 +1,86 @@
-"""A shared model with an optimizer of its own."""
+"""A shared model that the workers' progress moves: progress, mean, outer step."""
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import optax
 
-from jaxsgd.trees import Tree
+from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
+from jaxsgd.compressors.feedback import Memory
+from jaxsgd.schemes.averaging import Averaging
+from jaxsgd.trees import Flag, Tree
 
 
 class Shared(NamedTuple):
-    """z, of which every worker holds an equal copy."""
+    """z and its optimizer's state, equal on all workers, and this worker's memory of messages."""
 
     model: Tree
     optimizer_state: optax.OptState
+    memory: Memory
 
-    @classmethod
-    def first(cls, model: Tree, optimizer: optax.GradientTransformation) -> "Shared":
-        return cls(model, optimizer.init(model))
+    @property
+    def residual(self) -> Tree:
+        return self.memory.residual
 
-    def stepped(self, gradient: Tree, optimizer: optax.GradientTransformation) -> "Shared":
-        """`gradient` points from the workers to z, so SGD at rate 1 moves z to their mean."""
-        update, state = optimizer.update(gradient, self.optimizer_state, self.model)
-        return Shared(optax.apply_updates(self.model, update), state)
+    def with_residual(self, residual: Tree) -> "Shared":
+        return self._replace(memory=self.memory._replace(residual=residual))
+
+
+class Sent(NamedTuple):
+    """The outcome of `Outer.send`."""
+
+    gradient: Tree  # G
+    shared: Shared
+    along: Tree = None  # the mean of what went along
+    has_examples: Flag = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Outer:
+    """G = A(C(z - x_j));  z <- z + optimizer(G).
+
+    G points from the workers to z, so SGD at rate 1 moves z to their mean.
+    """
+
+    optimizer: optax.GradientTransformation
+    averaging: Averaging
+
+    def init(self, model: Tree, workers: Workers) -> Shared:
+        return Shared(model, self.optimizer.init(model), self.averaging.init(model, workers))
+
+    def send(
+        self,
+        shared: Shared,
+        params: Tree,
+        workers: Workers,
+        *,
+        weight: jax.Array | None = None,
+        takes_part: Flag = True,
+        along: Tree = None,
+    ) -> Sent:
+        """The first half of a round. The keywords are those of `Averaging`."""
+        progress = trees.subtract(shared.model, params)
+        has_examples: Flag = True
+        if weight is None:
+            combined = self.averaging.combine(
+                progress, shared.memory, workers, takes_part=takes_part, along=along
+            )
+        else:
+            combined, total = self.averaging.weighted(
+                progress, shared.memory, workers, weight, along
+            )
+            has_examples = total > 0
+        shared = shared._replace(memory=combined.memory)
+        return Sent(combined.mean, shared, combined.along, has_examples)
+
+    def step(self, sent: Sent) -> Shared:
+        """The second half. A round without examples changes nothing."""
+        shared = sent.shared
+        update, state = self.optimizer.update(sent.gradient, shared.optimizer_state, shared.model)
+        stepped = Shared(optax.apply_updates(shared.model, update), state, shared.memory)
+        return trees.where(sent.has_examples, stepped, shared)
+
+    def metrics(self, shared: Shared) -> dict[str, jax.Array]:
+        return self.averaging.metrics(shared.memory)

@@ -5,9 +5,9 @@ import dataclasses
 import jax
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import check_whole
 from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +21,10 @@ class partial_average(Scheme):
     Args:
       bucket_size: a leaf with more entries is a bucket of its own. Others join an open bucket,
         in pytree order, which closes once it has more.
+
+    Example:
+      >>> try_scheme(partial_average(bucket_size=50))
+      error 0.010, 50,736 bytes sent
     """
 
     bucket_size: int = 2_097_152
@@ -29,7 +33,8 @@ class partial_average(Scheme):
         check_whole("bucket_size", self.bucket_size)
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
-        params, sizes = me.params, [leaf.size for leaf in jax.tree.leaves(me.params)]
+        params = me.params
+        sizes = [leaf.size for leaf in jax.tree.leaves(me.params)]
         buckets = self.buckets(sizes)
         for number, bucket in enumerate(buckets):
             leaves, put_back = trees.pick(params, [leaf in bucket for leaf in range(len(sizes))])
@@ -39,7 +44,8 @@ class partial_average(Scheme):
 
     def buckets(self, sizes: list[int]) -> list[list[int]]:
         """The positions of the leaves in each bucket, in the order in which buckets close."""
-        closed, current = [], []
+        closed = []
+        current = []
         for leaf, size in enumerate(sizes):
             if size > self.bucket_size:
                 closed.append([leaf])

@@ -3,11 +3,11 @@
 import dataclasses
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import UsageError, check_number
 from jaxsgd.schemes.base import Replica
 from jaxsgd.schemes.decentralised import Decentralised
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,10 @@ class quasi_global(Decentralised):
 
     Lin et al., "Quasi-Global Momentum: Accelerating Decentralized Deep Learning on Heterogeneous
     Data", 2021.
+
+    Example:
+      >>> try_scheme(quasi_global(ring()))
+      error 0.061, 172,800 bytes sent
     """
 
     beta: float = 0.9

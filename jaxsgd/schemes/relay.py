@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from scipy.sparse import csr_array
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import UsageError, check_choice
 from jaxsgd.schemes.base import Replica, Scheme
 from jaxsgd.topologies.base import SparseTopology, Topology
 from jaxsgd.topologies.graphs import from_graph, metropolis
-from jaxsgd.topologies.routes import Route, own
+from jaxsgd.topologies.routes import Route, entry_for
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,10 @@ class relay(Scheme):
     Args:
       tree: "binary" links i to i // 2, and "chain" links i to i - 1. Or a graph, as `from_graph`
         takes one.
+
+    Example:
+      >>> try_scheme(relay("binary"))
+      error 0.101, 260,400 bytes sent
     """
 
     tree: Any = "binary"
@@ -50,19 +54,26 @@ class relay(Scheme):
         return [from_graph(self.tree)]
 
     def check(self, size: int) -> None:
-        if (edges := sum(route.real.sum() for route in self._routes(size)) // 2) != size - 1:
+        edges = sum(route.real.sum() for route in self._routes(size)) // 2
+        if edges != size - 1:
             raise UsageError(f"relay needs a tree, with {size - 1} edges; this graph has {edges}")
 
     def init(self, me: Replica, workers: Workers) -> list[Tree]:
         return [trees.zeros_like((me.params, jnp.float32(0))) for _ in self._routes(workers.size)]
 
     def after_update(self, me: Replica, workers: Workers) -> Replica:
-        routes, mine, arrived = self._routes(workers.size), (me.params, jnp.float32(1)), []
+        routes = self._routes(workers.size)
+        mine = (me.params, jnp.float32(1))
+        arrived = []
         for route in routes:
             message = mine
             for other, stored in zip(routes, me.state, strict=True):
-                message = trees.add(message, stored, own(other.sources != route.targets, workers))
-            arrived.append(trees.scale(route.receive(message, workers), own(route.real, workers)))
+                message = trees.add(
+                    message, stored, entry_for(other.sources != route.targets, workers)
+                )
+            arrived.append(
+                trees.scale(route.receive(message, workers), entry_for(route.real, workers))
+            )
         total, count = functools.reduce(trees.add, arrived, mine)
         params = jax.tree.map(lambda x: x / count, total)
         return me.replace(params=params, state=arrived)

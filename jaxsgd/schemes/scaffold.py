@@ -7,27 +7,37 @@ import jax
 import jax.numpy as jnp
 
 from jaxsgd import trees
-from jaxsgd.errors import UsageError
+from jaxsgd.comm.workers import Workers
+from jaxsgd.compressors.feedback import Memory
+from jaxsgd.schemes.averaging import Averaging, Combined
 from jaxsgd.schemes.base import Replica
 from jaxsgd.schemes.federated import Federated
-from jaxsgd.schemes.outer import Shared
-from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
+from jaxsgd.schemes.outer import Sent, Shared
+from jaxsgd.trees import Flag, Tree
 
 
-class State(NamedTuple):
+class Kept(NamedTuple):
+    """What a client keeps between its rounds."""
+
+    control: Tree
+    residual: Tree
+
+
+class ScaffoldState(NamedTuple):
     shared: Shared
     control: Tree  # c
-    own: Tree  # c_i of the client that this worker plays
+    client_control: Tree  # c_i of the client that this worker plays
     gradients: Tree  # their sum in this round
-    resting: Tree  # c_i of clients j, j + N, j + 2N, ... on worker j; None if none ever rests
+    resting: Kept | None  # the table of all clients
+    compressor: Tree  # its state for the messages about controls
 
 
 @dataclasses.dataclass(frozen=True)
 class scaffold(Federated):
     """Rounds as in `fedavg`, unweighted, with each client's drift taken out of its steps.
 
-        steps use g - c_i + c;  c_i' = the round's mean g;  c <- c + (N/clients) mean(c_i' - c_i)
+        steps use g - c_i + c;  q_i = C(the round's mean g - c_i)
+        c_i <- c_i + q_i;  c <- c + (N/clients) mean(q_i)
 
     A client with no examples adds 0 to both means, and a round with none changes nothing.
 
@@ -36,50 +46,76 @@ class scaffold(Federated):
     Args:
       every: the steps in a round.
       server: any optax optimizer.
+      compressor: C, for the progress and for the controls.
+      average: in place of both means. A sum of such averages would wander, so q_i is then taken
+        from c, and c_i becomes the round's mean g.
       reset: "all" also restarts the optimizer's schedules and counters in each round.
+
+    Example:
+      >>> try_scheme(scaffold(every=10))
+      error 0.008, 30,240 bytes sent
     """
 
-    def init(self, me: Replica, workers: Workers) -> State:
-        zeros, resting = trees.zeros_like(me.params), None
-        if workers.clients > workers.size:
-            if jax.process_count() > 1:
-                raise UsageError(
-                    "scaffold with sampled clients would move their state between hosts; "
-                    "use one process, or set clients to the number of workers"
-                )
-            rows = -(-workers.clients // workers.size)
-            resting = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), zeros)
-        return State(Shared.first(me.params, self.server), zeros, zeros, zeros, resting)
+    def init(self, me: Replica, workers: Workers) -> ScaffoldState:
+        zeros = trees.zeros_like(me.params)
+        shared = self.outer.init(me.params, workers)
+        return ScaffoldState(
+            shared=shared,
+            control=zeros,
+            client_control=zeros,
+            gradients=zeros,
+            resting=self.cohorts.first_table(Kept(zeros, shared.residual), workers),
+            compressor=self._for_controls.init(zeros, workers).compressor,
+        )
 
     def on_gradient(self, me: Replica, workers: Workers) -> Replica:
         state = me.state._replace(gradients=trees.add(me.state.gradients, me.gradient))
-        correction = trees.subtract(state.control, state.own)
+        correction = trees.subtract(state.control, state.client_control)
         return me.replace(gradient=trees.add(me.gradient, correction), state=state)
 
     def end_round(self, me: Replica, workers: Workers) -> Replica:
-        shared, control, old, gradients, resting = me.state
+        state: ScaffoldState = me.state
+        has_trained = self.active(me, workers)
         steps = (workers.step - 1) % self.every + 1  # a run may end before the round does
-        mean_gradient = jax.tree.map(lambda total: total / steps, gradients)
-        trained = self.active(me, workers)
-        params, own = trees.where(trained, (me.params, mean_gradient), (shared.model, old))
-        drift, change = workers.mean(trees.subtract((shared.model, own), (params, old)))
-        control = trees.add(control, change, workers.size / workers.clients)
-        if resting is not None:
-            with workers.uncounted():  # a real client keeps its c_i, and sends nothing for that
-                own, resting = self._change_clients(own, resting, workers)
-        anyone_trained = jnp.stack([x.any() for x in jax.tree.leaves((drift, change))]).any()
-        shared = trees.where(anyone_trained, shared.stepped(drift, self.server), shared)
-        return me.replace(state=State(shared, control, own, trees.zeros_like(own), resting))
+        mean_gradient = jax.tree.map(lambda total: total / steps, state.gradients)
+        base = state.client_control if self.average is None else state.control
+        change = trees.masked(has_trained, trees.subtract(mean_gradient, base))
 
-    def result(self, me: Replica) -> Tree:
-        return me.state.shared.model
+        sent, changes = self._send(me, change, has_trained, workers)
+        control = trees.add(state.control, changes.mean, workers.size / workers.clients)
+        client_control = trees.add(base, changes.sent if self.average is None else change)
+        client_control = trees.where(has_trained, client_control, state.client_control)
+        # All zeros say that nobody has trained, without a further message.
+        heard = jax.tree.leaves((sent.gradient, changes.mean))
+        anyone_trained = jnp.stack([leaf.any() for leaf in heard]).any()
+        shared = self.outer.step(sent._replace(has_examples=anyone_trained))
 
-    def _change_clients(self, own: Tree, resting: Tree, workers: Workers) -> tuple[Tree, Tree]:
-        round = (workers.step - 1) // self.every + 1
-        rows = len(jax.tree.leaves(resting)[0])
-        kept_here = jnp.arange(rows) * workers.size + workers.index
-        played = kept_here[:, None] == self.cohort(round - 1, workers)[None]
-        returning = jax.tree.map(lambda x: x[played.argmax(1)], workers.gather(own))
-        resting = jax.vmap(trees.where)(played.any(1), returning, resting)
-        row, holder = jnp.divmod(self.cohort(round, workers), workers.size)
-        return workers.look_up(resting, holder, row), resting
+        kept = Kept(client_control, shared.residual)
+        kept, resting = self.cohorts.change(kept, state.resting, workers)
+        state = ScaffoldState(
+            shared=shared.with_residual(kept.residual),
+            control=control,
+            client_control=kept.control,
+            gradients=trees.zeros_like(control),
+            resting=resting,
+            compressor=changes.memory.compressor,
+        )
+        return me.replace(state=state)
+
+    def _send(
+        self, me: Replica, change: Tree, takes_part: Flag, workers: Workers
+    ) -> tuple[Sent, Combined]:
+        """The progress and the change of the control: in one message, if neither is compressed."""
+        memory = Memory(residual=None, compressor=me.state.compressor)  # c_i does a residual's job
+        along = change if self.compressor is None else None
+        sent = self.outer.send(
+            me.state.shared, me.params, workers, takes_part=takes_part, along=along
+        )
+        if self.compressor is None:
+            return sent, Combined(mean=sent.along, sent=change, memory=memory, along=None)
+        with workers.stream(1):
+            return sent, self._for_controls.combine(change, memory, workers, takes_part=takes_part)
+
+    @property
+    def _for_controls(self) -> Averaging:
+        return Averaging(self.compressor and self.compressor.contracting(), self.average)

@@ -5,15 +5,17 @@ import dataclasses
 import jax
 
 from jaxsgd import trees
-from jaxsgd.compressors import feedback
+from jaxsgd.averages.base import Average
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor
-from jaxsgd.errors import check_choice, check_number
-from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.workers import Workers
+from jaxsgd.compressors.feedback import Memory
+from jaxsgd.errors import UsageError, check_choice, check_number
+from jaxsgd.schemes.averaging import AveragingScheme
+from jaxsgd.schemes.base import Replica
 
 
 @dataclasses.dataclass(frozen=True)
-class share_updates(Scheme):
+class share_updates(AveragingScheme):
     """Each worker runs its own optimizer, and all apply the sum of the compressed updates.
 
         x <- x + scale sum_j C(u_j + e_j)
@@ -27,26 +29,35 @@ class share_updates(Scheme):
       scale: a factor on what is applied; 1/N gives the mean.
       encode: "each" compresses each worker's update. "sum" adds the whole updates and compresses
         once, x <- x + scale C(sum_j u_j + e), which saves no bytes.
+      average: in place of the sum, N times this average.
+
+    Example:
+      >>> try_scheme(share_updates(sign(), scale=1 / 8))
+      error 0.030, 31,500 bytes sent
     """
 
     compressor: Compressor | None = None
     scale: float = 1.0
     encode: str = "each"
+    average: Average | None = None
 
     def __post_init__(self) -> None:
-        feedback.check(self.compressor)
+        super().__post_init__()
         check_number("scale", self.scale, "(0, inf)")
         check_choice("encode", self.encode, "each", "sum")
+        if self.encode == "sum" and self.average is not None:
+            raise UsageError('encode="sum" leaves nothing to average; leave out one of the two')
 
-    def init(self, me: Replica, workers: Workers) -> feedback.Memory:
-        return feedback.init(self.compressor, me.params, workers)
+    def init(self, me: Replica, workers: Workers) -> Memory:
+        return self.averaging.init(me.params, workers)
 
     def before_update(self, me: Replica, workers: Workers) -> Replica:
         update = me.update
         if self.encode == "sum":
-            update, workers = workers.sum(update), workers.alone()
-        mean, memory = feedback.average(self.compressor, update, me.state, workers)
+            update = workers.sum(update)
+            workers = workers.alone()
+        mean, memory = self.averaging.mean(update, me.state, workers)
         return me.replace(update=trees.scale(mean, self.scale * workers.size), state=memory)
 
     def metrics(self, me: Replica) -> dict[str, jax.Array]:
-        return feedback.metrics(self.compressor, me.state)
+        return self.averaging.metrics(me.state)

@@ -3,10 +3,10 @@
 import dataclasses
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.random_k import random_k
 from jaxsgd.errors import check_number
 from jaxsgd.schemes.base import Replica, Scheme
-from jaxsgd.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +17,10 @@ class sparta(Scheme):
 
     Beton et al., "Improving the Efficiency of Distributed Training using Sparse Parameter
     Averaging", 2025.
+
+    Example:
+      >>> try_scheme(sparta(0.1))
+      error 0.029, 15,400 bytes sent
     """
 
     fraction: float = 0.005
@@ -29,3 +33,6 @@ class sparta(Scheme):
         positions = random_k(self.fraction).positions(vector, workers)
         vector = vector.at[positions].set(workers.mean(vector[positions]), unique_indices=True)
         return me.replace(params=trees.unflatten(vector, me.params))
+
+    def under_outer_step(self, every: int) -> Scheme:
+        return self

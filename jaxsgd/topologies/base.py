@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from scipy.sparse import csgraph, csr_array
+from scipy.sparse import coo_array, csgraph, csr_array
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import UsageError, check_kind, check_whole
-from jaxsgd.topologies.routes import Route, check_permutes, decompose, own
+from jaxsgd.topologies.routes import Route, check_permutes, decompose, entry_for
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 T = TypeVar("T")
 
@@ -33,6 +33,13 @@ class Topology(abc.ABC):
     """A mixing matrix for each round. W_ij is the weight that worker i gives to worker j.
 
     A subclass gives `matrix`, and `period` if W changes. The rest follows from those two.
+
+    Example:
+      >>> class half_mean(Topology):
+      ...     def matrix(self, size, round=0):
+      ...         return (np.eye(size) + 1 / size) / 2
+      >>> spectral_gap(half_mean(), 8)
+      0.5
     """
 
     @abc.abstractmethod
@@ -50,7 +57,7 @@ class Topology(abc.ABC):
         return 1
 
     def mix(self, values: Tree, round: jax.Array, workers: Workers) -> Tree:
-        """sum_j W_ij v_j."""
+        """sum_j W_ij v_j, with the W of `round`."""
         return trees.add(values, self.pull(values, round, workers))
 
     def pull(self, values: Tree, round: jax.Array, workers: Workers) -> Tree:
@@ -73,7 +80,8 @@ class Topology(abc.ABC):
         return decompose(self._checked(size, round))
 
     def traits(self, size: int) -> Traits:
-        check_permutes(period := self.period(size))
+        period = self.period(size)
+        check_permutes(period)
         found = [
             [_is_one(w.sum(1)), _is_one(w.sum(0)), abs(w - w.T).max() <= 1e-9]
             for w in (self._checked(size, round) for round in range(period))
@@ -134,6 +142,10 @@ def spectral_gap(topology: Topology, workers: int) -> float:
 
     For a topology that changes, this is the rate over one period, for each round. For a random
     one, it is the gap of the expected W.
+
+    Example:
+      >>> round(spectral_gap(ring(), workers=8), 4)
+      0.1953
     """
     check_kind("topology", topology, Topology, "ring()")
     check_whole("workers", workers)
@@ -144,7 +156,19 @@ def spectral_gap(topology: Topology, workers: int) -> float:
     return max(0.0, 1 - second ** (1 / rounds))
 
 
-def require(scheme: object, topology: Topology, size: int, *needed: str) -> None:
+def check_connected(links: np.ndarray, size: int) -> None:
+    """Refuses links that leave workers in groups of their own. No links at all are fine."""
+    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(size, size))
+    groups, labels = csgraph.connected_components(graph, directed=False)
+    if len(links) and groups > 1:
+        raise UsageError(
+            f"the topology does not connect {size} workers: they fall into {groups} groups that "
+            f"never average (workers 0 and {np.argmax(labels != labels[0])}, for one); "
+            "change the topology or the number of workers, or chain it with local_sgd"
+        )
+
+
+def require(needed_by: str, topology: Topology, size: int, *needed: str) -> None:
     """Refuses a topology that lacks one of the `needed` traits."""
     traits = topology.traits(size)
     lacks = {
@@ -155,7 +179,7 @@ def require(scheme: object, topology: Topology, size: int, *needed: str) -> None
     }
     for trait in needed:
         if not getattr(traits, trait):
-            raise UsageError(f"{type(scheme).__name__} needs a topology {lacks[trait]}")
+            raise UsageError(f"{needed_by} needs a topology {lacks[trait]}")
 
 
 def pull_along(
@@ -164,7 +188,9 @@ def pull_along(
     """D(v), where `heard` gives the values that arrive on a route."""
     total = trees.zeros_like(values)
     for route in routes:
-        total = trees.add(total, trees.subtract(heard(route), values), own(route.weights, workers))
+        total = trees.add(
+            total, trees.subtract(heard(route), values), entry_for(route.weights, workers)
+        )
     return total
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.topologies.base import Topology, Traits, everyone
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 
 class Central(Topology):
@@ -22,12 +22,19 @@ class Rotating(Central):
         return size
 
     def traits(self, size: int) -> Traits:
-        return super().traits(size) if size <= 2 else Traits(True, False, False, False)
+        if size <= 2:
+            return super().traits(size)
+        return Traits(rows=True, columns=False, symmetric=False, fixed=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class complete(Central):
-    """Every worker takes the mean of all."""
+    """Every worker takes the mean of all.
+
+    Example:
+      >>> complete().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0.25, 0.25, 0.25, 0.25])
+    """
 
     def traits(self, size: int) -> Traits:
         return Traits()
@@ -41,11 +48,16 @@ class complete(Central):
 
 @dataclasses.dataclass(frozen=True)
 class rotating_leader(Rotating):
-    """In round r, every worker moves halfway to worker r mod N. This does not keep the mean."""
+    """In round r, every worker moves halfway to worker r mod N. This does not keep the mean.
+
+    Example:
+      >>> rotating_leader().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0.5, 0.5, 0. , 0. ])
+    """
 
     def matrix(self, size: int, round: int = 0) -> np.ndarray:
-        own = np.eye(size)
-        return (own + own[round % size]) / 2
+        identity = np.eye(size)
+        return (identity + identity[round % size]) / 2
 
     def pull(self, values: Tree, round: jax.Array, workers: Workers) -> Tree:
         leader = workers.broadcast(values, round % workers.size)
@@ -57,6 +69,10 @@ class rotating_pair(Rotating):
     """In round r, workers 2r and 2r + 1 (mod N) lead. This does not keep the mean.
 
     The two take their own mean, and each other worker takes the mean of itself and the two.
+
+    Example:
+      >>> rotating_pair().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0.5, 0.5, 0. , 0. ])
     """
 
     def matrix(self, size: int, round: int = 0) -> np.ndarray:
@@ -66,6 +82,5 @@ class rotating_pair(Rotating):
 
     def pull(self, values: Tree, round: jax.Array, workers: Workers) -> Tree:
         leads = (workers.index - 2 * (round % workers.size)) % workers.size < 2
-        mine = trees.where(leads, values, trees.zeros_like(values))
-        pair = trees.scale(workers.sum(mine), 1 / min(2, workers.size))
+        pair = trees.scale(workers.sum(trees.masked(leads, values)), 1 / min(2, workers.size))
         return trees.scale(trees.subtract(pair, values), jnp.where(leads, 1, 2 / 3))

@@ -49,12 +49,17 @@ class circulant(Shifts):
     """Worker i takes the mean of workers i + k, for k in `offsets`; repeats count again.
 
     It costs one permute for each distinct offset other than 0, modulo N.
+
+    Example:
+      >>> circulant((0, 1)).matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0. , 0.5, 0.5, 0. ])
     """
 
     offsets: Sequence[int]
 
     def __post_init__(self) -> None:
-        if not np.iterable(self.offsets) or not (offsets := tuple(self.offsets)):
+        offsets = tuple(self.offsets) if np.iterable(self.offsets) else ()
+        if not offsets:
             raise UsageError(f"offsets must be a list such as (-1, 0, 1), not {self.offsets!r}")
         for offset in offsets:
             check_whole("each offset", offset, least=1 - 2**31)
@@ -66,7 +71,12 @@ class circulant(Shifts):
 
 @dataclasses.dataclass(frozen=True)
 class ring(Shifts):
-    """Each worker takes the mean of itself and its two neighbours."""
+    """Each worker takes the mean of itself and its two neighbours.
+
+    Example:
+      >>> ring().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0.33, 0.33, 0.33, 0.  ])
+    """
 
     def heard(self, size: int, round: int) -> Sequence[int]:
         return -1, 0, 1
@@ -77,6 +87,10 @@ class exponential(Shifts):
     """Each worker takes the mean of itself and those 1, 2, 4, ... places ahead.
 
     Ying et al., "Exponential Graph is Provably Efficient for Decentralized Deep Training", 2021.
+
+    Example:
+      >>> exponential().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0.  , 0.33, 0.33, 0.33])
     """
 
     def heard(self, size: int, round: int) -> Sequence[int]:
@@ -88,6 +102,10 @@ class one_peer(Shifts):
     """One link of `exponential` in each round. If N = 2^L, any L rounds give the exact mean.
 
     Assran et al., "Stochastic Gradient Push for Distributed Deep Learning", 2019.
+
+    Example:
+      >>> one_peer().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0. , 0.5, 0.5, 0. ])
     """
 
     def period(self, size: int) -> int:

@@ -30,7 +30,12 @@ def _adjacency(size: int, edges: ArrayLike) -> csr_array:
 
 @dataclasses.dataclass(frozen=True)
 class torus(SparseTopology):
-    """A grid that wraps around, as near to square as N allows, with Metropolis weights."""
+    """A grid that wraps around, as near to square as N allows, with Metropolis weights.
+
+    Example:
+      >>> torus().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0.33, 0.33, 0.  , 0.33])
+    """
 
     def sparse_matrix(self, size: int, round: int = 0) -> csr_array:
         rows = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
@@ -41,7 +46,12 @@ class torus(SparseTopology):
 
 @dataclasses.dataclass(frozen=True)
 class star(SparseTopology):
-    """Worker 0 is linked to every other, with Metropolis weights."""
+    """Worker 0 is linked to every other, with Metropolis weights.
+
+    Example:
+      >>> star().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0.25, 0.75, 0.  , 0.  ])
+    """
 
     def sparse_matrix(self, size: int, round: int = 0) -> csr_array:
         return metropolis(size, everyone(size))
@@ -57,6 +67,10 @@ class from_graph(SparseTopology):
     Args:
       graph: a NetworkX graph, whose nodes become workers in order, or pairs of worker numbers.
       directed: whether those pairs are (sender, receiver).
+
+    Example:
+      >>> from_graph([(0, 1), (1, 2), (2, 3)]).matrix(4)[1].round(2)  # worker 1's weights
+      array([0.33, 0.33, 0.33, 0.  ])
     """
 
     graph: Any
@@ -79,7 +93,8 @@ class from_graph(SparseTopology):
         object.__setattr__(self, "graph", tuple((int(a), int(b)) for a, b in graph))
 
     def sparse_matrix(self, size: int, round: int = 0) -> csr_array:
-        if (nodes := np.max(self.graph) + 1) != size:
+        nodes = np.max(self.graph) + 1
+        if nodes != size:
             raise UsageError(f"the graph has {nodes} nodes, but there are {size} workers")
         if not self.directed:
             return metropolis(size, self.graph)
@@ -89,9 +104,14 @@ class from_graph(SparseTopology):
 
 @dataclasses.dataclass(frozen=True)
 class from_matrix(Topology):
-    """W as given. Its rows must sum to 1, or, for `push_sum` only, its columns."""
+    """W as given. Its rows must sum to 1, or, for `push_sum` only, its columns.
 
-    weights: Any
+    Example:
+      >>> spectral_gap(from_matrix([[0.75, 0.25], [0.25, 0.75]]), workers=2)
+      0.5
+    """
+
+    weights: ArrayLike
 
     def __post_init__(self) -> None:
         try:
@@ -101,7 +121,8 @@ class from_matrix(Topology):
         if weights.ndim != 2 or weights.shape[0] != weights.shape[1] or not weights.size:
             raise UsageError("weights must be a square matrix of numbers")
         object.__setattr__(self, "weights", tuple(map(tuple, weights.tolist())))
-        if not any(self.traits(len(weights))[:2]):
+        traits = self.traits(len(weights))
+        if not (traits.rows or traits.columns):
             sums = weights.sum(1)
             row = abs(sums - 1).argmax()
             raise UsageError(f"row {row} of the matrix sums to {sums[row]:.9g}; it must sum to 1")

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import check_kind, check_number
 from jaxsgd.topologies.base import Topology, Traits, everyone
 from jaxsgd.topologies.routes import Route, check_permutes
-from jaxsgd.workers import Workers
 
 T = TypeVar("T")
 
@@ -24,6 +24,10 @@ class random_matching(Topology):
     round-robin tournament. `matrix` gives the matching of that number.
 
     After Boyd et al., "Randomized Gossip Algorithms", 2006.
+
+    Example:
+      >>> random_matching().matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0. , 0.5, 0.5, 0. ])
     """
 
     def period(self, size: int) -> int:
@@ -33,7 +37,8 @@ class random_matching(Topology):
         return (np.eye(size) + np.eye(size)[self._partners(size, round)]) / 2
 
     def routes(self, size: int, round: int = 0) -> list[Route]:
-        paired = (partners := self._partners(size, round)) != np.arange(size)
+        partners = self._partners(size, round)
+        paired = partners != np.arange(size)
         return [Route(partners, paired / 2, paired)] if paired.any() else []
 
     def with_routes(
@@ -67,6 +72,10 @@ class lossy(Topology):
     A link of a symmetric W fails both ways, and its weight stays with both ends. A directed one
     fails alone and its sender keeps the weight, which only `push_sum` can use. Lost messages are
     still sent, and counted. `matrix` gives the expected W.
+
+    Example:
+      >>> lossy(ring(), drop=0.25).matrix(4)[1].round(2)  # the weights that worker 1 gives
+      array([0.25, 0.5 , 0.25, 0.  ])
     """
 
     topology: Topology

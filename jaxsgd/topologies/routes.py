@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
+from jaxsgd import trees
+from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import UsageError
 from jaxsgd.trees import Tree
-from jaxsgd.workers import Workers
 
 MOST_PERMUTES = 256  # in one program; compiling more takes minutes
 
@@ -31,11 +32,12 @@ class Route:
 
     def receive(self, message: Tree, workers: Workers) -> Tree:
         if not self.real.all():
-            workers.adjust_payload(-workers.message_bytes(message), own(~self.real, workers))
+            nbytes = trees.nbytes(workers.widened.narrowed(message))
+            workers.adjust_payload(-nbytes, entry_for(~self.real, workers))
         return workers.permute(message, self.sources, needed=self.real)
 
 
-def own(values: np.ndarray | jax.Array, workers: Workers) -> jax.Array:
+def entry_for(values: np.ndarray | jax.Array, workers: Workers) -> jax.Array:
     """This worker's entry, as a constant if all are equal."""
     if isinstance(values, np.ndarray) and (values == values[0]).all():
         return jnp.asarray(values[0].item())
@@ -61,7 +63,8 @@ def decompose(matrix: csr_array) -> list[Route]:
     for _ in range(degree):
         links.sort_indices()  # the matching follows this order, and stored runs follow the matching
         sources = csgraph.maximum_bipartite_matching(links, perm_type="column")
-        chosen, carried = links_between(everyone, sources), weights[everyone, sources]
+        chosen = links_between(everyone, sources)
+        carried = weights[everyone, sources]
         routes.append(Route(sources, carried, carried > 0))
         links -= chosen
         weights -= weights.multiply(chosen)

@@ -2,133 +2,175 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsgd import trees
+from jaxsgd.comm.placement import Function, Layout
+from jaxsgd.comm.traffic import Cost, Traffic, bytes_sent, message_rounds, payload_bytes
 from jaxsgd.data.dataset import Split
+from jaxsgd.kernels.rewrite import jit
 from jaxsgd.leaves import Leaves
-from jaxsgd.placement import place, spread
-from jaxsgd.traffic import bytes_sent, message_rounds, payload_bytes
-from jaxsgd.training import feed
-from jaxsgd.training.objective import scores
-from jaxsgd.training.plan import AXIS, Plan
-from jaxsgd.training.step import Worker
+from jaxsgd.models.adapters.base import Variables
+from jaxsgd.training import supplies
+from jaxsgd.training.freezing import rejoined
+from jaxsgd.training.losses import Scores
+from jaxsgd.training.objective import Objective
+from jaxsgd.training.step import Carry, Tally
+from jaxsgd.transform.stepper import Stepper, Summary
 from jaxsgd.trees import Tree
-from jaxsgd.tuning.rewrite import jit
 
 _BATCH_VALUES = 2**17  # input values in a test batch: few enough for a CPU's cache
+_TOKEN_VALUES = 64  # a token stands for a whole vector of features
 
-Portion = tuple[Split, jax.Array]  # batches of examples, and a mask of those that are not padding
+Figures = dict[str, float | None]
+
+
+class Portion(NamedTuple):
+    """Batches of test examples."""
+
+    examples: Split
+    is_real: Tree  # False for padding
+
+
+class HeldOut(NamedTuple):
+    """The examples that a run is evaluated on."""
+
+    name: str  # "test" or "validation"
+    examples: Split
+    is_text: bool
 
 
 class Evaluator:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._rows = plan, _test_rows(plan)
-        everywhere = NamedSharding(plan.sharding.mesh, PartitionSpec())
-        compiled = functools.partial(jit, out_shardings=everywhere)
-        over = functools.partial(spread, axis_name=AXIS, devices=plan.devices)
-        self._sum_up = compiled(self._sum_up_on_devices)
-        self._score_result = compiled(over(self._score, plan.devices, in_axes=(None, None, 0)))
-        each = over(self._score_own, plan.settings.workers, in_axes=(0, 0, None))
-        self._score_each = compiled(each)
+    def __init__(
+        self,
+        objective: Objective,
+        stepper: Stepper,
+        layout: Layout,
+        held_out: HeldOut,
+        *,
+        least_batch: int,
+        each_worker: bool,
+    ) -> None:
+        self._objective = objective
+        self._stepper = stepper
+        self._layout = layout
+        self._held_out = held_out
+        self._each_worker = each_worker
+        self._rows = self._arrange_rows(least_batch)
         self._place = functools.lru_cache(maxsize=1)(self._place_portion)
 
-    def __call__(self, stack: Worker) -> tuple[Tree, dict[str, float | None]]:
+        compiled = functools.partial(jit, out_shardings=layout.everywhere)
+        one_a_device = Layout(layout.devices, layout.mesh, layout.axis_name)
+        self._sum_up = compiled(self._sum_up_on_devices)
+        self._score_result = compiled(one_a_device.spread(self._score, (None, None, None, 0)))
+        self._score_each = compiled(layout.spread(self._score_worker, (0, 0, None, None)))
+
+    def __call__(self, stack: Carry, frozen: Tree) -> tuple[Variables, Figures]:
         """The variables of the trained model, and the figures for a metric row."""
-        params, stats, *rest = self._sum_up(stack)
-        own, tally, traffic = jax.device_get(rest)
-        means = {name: x.sum() for name, x in self._test(self._score_result, params, stats).items()}
-        if self._plan.dataset.is_text:
+        summary, tally, traffic = self._sum_up(stack)
+        by_worker, tally, traffic = jax.device_get((summary.figures, tally, traffic))
+        by_device = self._test(self._score_result, summary.params, summary.statistics, frozen)
+        means = {name: shares.sum() for name, shares in by_device.items()}
+        if self._held_out.is_text:
             means["perplexity"] = np.exp(min(means["loss"], 700))
         figures = {
             "train_loss": _total(tally.total) / _total(tally.steps) if tally.steps.any() else None,
-            **{f"{self._plan.held_out}_{name}": float(mean) for name, mean in means.items()},
-            **(self._each_worker(stack) if self._plan.settings.eval_workers else {}),
-            **{name: _total(values) / len(values) for name, values in own.items()},
+            **{f"{self._held_out.name}_{name}": float(mean) for name, mean in means.items()},
+            **(self._workers_scores(stack, frozen) if self._each_worker else {}),
+            **{name: _total(values) / len(values) for name, values in by_worker.items()},
             "bytes_sent": bytes_sent(traffic),
             "payload_bytes": payload_bytes(traffic),
             "message_rounds": message_rounds(traffic),
         }
-        return jax.device_get({"params": params, **stats}), figures
+        variables = {"params": rejoined(summary.params, frozen), **summary.statistics}
+        return jax.device_get(variables), figures
 
-    def bytes_sent(self, stack: Worker) -> float:
+    def bytes_sent(self, stack: Carry) -> float:
         """What one evaluation's averages cost, in the units of `jaxsgd.bytes_sent`."""
-        size = self._plan.settings.workers
-        models = 1 + self._plan.stepper.scheme.owns("result")
-        params, stats = (trees.floats(tree)[0] for tree in (stack.params, stack.stats))
-        averaged = (models * trees.nbytes(params) + trees.nbytes(stats)) // size
-        return averaged * 2 * (size - 1) / size
+        workers = self._layout.workers
+        models = 2 if self._stepper.scheme.keeps_shared_model else 1
+        params = trees.nbytes(trees.floats(stack.params).leaves) // workers
+        statistics = trees.nbytes(trees.floats(stack.stats).leaves) // workers
+        return (models * params + statistics) * Cost.all_reduce(workers).copies / workers
 
-    def _each_worker(self, stack: Worker) -> dict[str, float]:
-        means = self._test(self._score_each, stack.params, stack.stats)
-        name, worst = ("accuracy", np.min) if "accuracy" in means else ("loss", np.max)
+    def _workers_scores(self, stack: Carry, frozen: Tree) -> Figures:
+        means = self._test(self._score_each, stack.params, stack.stats, frozen)
+        name = "accuracy" if "accuracy" in means else "loss"
+        worst = means[name].min() if name == "accuracy" else means[name].max()
         return {
             f"worker_{name}_mean": float(means[name].mean()),
-            f"worker_{name}_worst": float(worst(means[name])),
+            f"worker_{name}_worst": float(worst),
         }
 
-    def _test(self, score: Callable[..., Any], params: Tree, stats: Tree) -> dict[str, np.ndarray]:
+    def _test(self, score: Function, *model: Tree) -> dict[str, np.ndarray]:
         """For each row of `score`'s results, its sums over the test set, for each example."""
-        sums = [jax.device_get(score(params, stats, portion)) for portion in self._portions()]
+        sums = [jax.device_get(score(*model, portion)) for portion in self._portions()]
         joined = jax.tree.map(lambda *parts: np.hstack(parts).sum(1, dtype=np.float64), *sums)
-        size = self._plan.dataset.test.size
-        return {name: joined[name] / size for name in sorted(joined, key="loss".__ne__)}
+        names = ["loss", *(name for name in joined if name != "loss")]
+        return {name: joined[name] / self._held_out.examples.size for name in names}
 
-    def _sum_up_on_devices(self, stack: Worker) -> Any:
-        params, stats, figures = self._plan.stepper.sum_up(stack.held)
+    def _sum_up_on_devices(self, stack: Carry) -> tuple[Summary, Tally, Traffic]:
+        summary = self._stepper.sum_up(stack.held)
         if stack.loss_scale is not None:
-            figures["loss_scale"] = stack.loss_scale.factor
-        wide = jax.vmap(Leaves.of(params).for_scheme)(stack.params)
+            summary.figures["loss_scale"] = stack.loss_scale.factor
+        wide = jax.vmap(Leaves.of(summary.params).for_scheme)(stack.params)
         offsets = [(x - x.mean(0)).reshape(len(x), -1) for x in jax.tree.leaves(wide)]
-        figures["consensus_distance"] = jnp.stack([(x * x).sum(1) for x in offsets]).sum(0)
-        return params, stats, figures, stack.tally, stack.state.traffic
+        squares = jnp.stack([(x * x).sum(1) for x in offsets])
+        summary.figures["consensus_distance"] = squares.sum(0)
+        return summary, stack.tally, stack.state.traffic
 
-    def _score(self, params: Tree, stats: Tree, portion: Portion) -> Any:
+    def _score(self, params: Tree, statistics: Variables, frozen: Tree, portion: Portion) -> Scores:
         """For each batch, the sum of each score over its real examples."""
+        variables = {"params": rejoined(params, frozen), **statistics}
 
-        def score(batch_and_real: Portion) -> dict[str, jax.Array]:
-            batch, real = batch_and_real
-            outputs = self._plan.network.infer(params, stats, batch.inputs)
-            named = scores(self._plan.loss, outputs, batch.targets)
-            return {name: jnp.where(real, values, 0).sum() for name, values in named.items()}
+        def score(batch: Portion) -> Scores:
+            named = self._objective.test_scores(variables, batch.examples)
+            return {name: jnp.where(batch.is_real, x, 0).sum() for name, x in named.items()}
 
         return lax.map(score, portion)
 
-    def _score_own(self, params: Tree, stats: Tree, portion: Portion) -> Any:
+    def _score_worker(
+        self, params: Tree, statistics: Variables, frozen: Tree, portion: Portion
+    ) -> Scores:
         """A worker meets the batches of all devices, so here the examples travel."""
         batches = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), portion)
-        in_turn = jax.custom_batching.sequential_vmap(lambda p, s: self._score(p, s, batches))
-        return in_turn(params, stats)
+        in_turn = jax.custom_batching.sequential_vmap(self._score)
+        return in_turn(params, statistics, frozen, batches)
 
     def _portions(self) -> Iterator[Portion]:
         return map(self._place, range(len(self._rows)))
 
     def _place_portion(self, number: int) -> Portion:
-        test, rows = self._plan.dataset.test, self._rows[number][:, None]
-        padded, real = rows % test.size, rows < test.size
-        return place(lambda device: (test.take(padded[device]), real[device]), self._plan.sharding)
+        examples = self._held_out.examples
+
+        def on_device(device: int) -> Portion:
+            rows = self._rows[number, device][None]
+            return Portion(examples.take(rows % examples.size), is_real=rows < examples.size)
+
+        return self._layout.place(on_device)
+
+    def _arrange_rows(self, least_batch: int) -> np.ndarray:
+        """Example numbers as (portion, device, batch, example). Those past the end are padding.
+
+        There is one portion, which stays on the devices, unless the test set is large.
+        """
+        examples = self._held_out.examples
+        on_device = examples.size / self._layout.devices
+        nbytes = on_device * trees.nbytes(examples.take(0))
+        portions = math.ceil(nbytes / (4 * supplies.BLOCK_BYTES))
+        values = self._objective.network.input_values
+        values *= _TOKEN_VALUES if self._held_out.is_text else 1
+        batches = math.ceil(on_device / portions / max(least_batch, _BATCH_VALUES // values))
+        batch = math.ceil(on_device / portions / batches)
+        shape = portions, self._layout.devices, batches, batch
+        return np.arange(math.prod(shape)).reshape(shape)
 
 
 def _total(values: np.ndarray) -> float:
     return float(np.sum(values, dtype=np.float64))
-
-
-def _test_rows(plan: Plan) -> np.ndarray:
-    """Example numbers as (portion, device, batch, example). Those past the end are padding.
-
-    There is one portion, which stays on the devices, unless the test set is large.
-    """
-    test, each = plan.dataset.test, plan.dataset.test.size / plan.devices
-    portions = math.ceil(each * trees.nbytes(test.take(0)) / (4 * feed.BLOCK_BYTES))
-    # A token stands for a whole vector of features.
-    values = plan.network.input_values * (64 if plan.dataset.is_text else 1)
-    batches = math.ceil(each / portions / max(plan.settings.batch_size, _BATCH_VALUES // values))
-    shape = portions, plan.devices, batches, math.ceil(each / portions / batches)
-    return np.arange(math.prod(shape)).reshape(shape)

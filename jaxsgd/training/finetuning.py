@@ -1,5 +1,6 @@
 """`init_from`: first weights that the user brings."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +11,9 @@ import numpy as np
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError
-from jaxsgd.runs import RunFolder
+from jaxsgd.models.adapters.base import Weights
+from jaxsgd.runs.folder import RunFolder
 from jaxsgd.trees import Tree
-
-Weights = dict[str, Any]
 
 
 def read_weights(source: Any) -> Weights:
@@ -29,20 +29,27 @@ def read_weights(source: Any) -> Weights:
     return jax.tree.map(np.asarray, trees.named(trees.without_keys(nn.unbox(variables))))
 
 
-def fitting(given: Weights, variables: Tree, outputs: set[int]) -> Weights:
+def fitting(given: Weights, variables: Tree, outputs: Tree) -> Weights:
     """The given arrays that the model can take. A head for other `outputs` is left out."""
-    own, kept = trees.named(jax.eval_shape(trees.without_keys, variables)), {}
+    own = trees.named(jax.eval_shape(trees.without_keys, variables))
+    head_sizes = {1, *(math.prod(leaf.shape[-1:]) for leaf in jax.tree.leaves(outputs))}
+    kept = {}
     for name, array in given.items():
         if name not in own:
             raise UsageError(f"init_from has {name}, and the model does not; use the same model")
         if array.shape == own[name].shape:
             kept[name] = array.astype(own[name].dtype)
-        elif own[name].shape not in [(*array.shape[:-1], count) for count in outputs]:
+        elif own[name].shape not in [_as_head(name, array.shape, size) for size in head_sizes]:
             raise UsageError(
                 f"init_from has {name} of shape {array.shape}, and the model {own[name].shape}; "
                 "use the same model, or leave that array out"
             )
     return kept
+
+
+def _as_head(name: str, shape: tuple[int, ...], outputs: int) -> tuple[int, ...]:
+    """The outputs are the first axis of an Equinox weight, and the last of anything else."""
+    return (outputs, *shape[1:]) if name.endswith("/weight") else (*shape[:-1], outputs)
 
 
 def overlay(variables: Tree, given: Weights) -> Tree:

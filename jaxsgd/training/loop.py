@@ -3,36 +3,33 @@
 import math
 import re
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxsgd import trees
-from jaxsgd.config import Config, Settings
-from jaxsgd.data.cache import cache_folder
+from jaxsgd.config.settings import Config, Settings
 from jaxsgd.errors import Diverged, RunError, first_line
-from jaxsgd.hosts import cluster, messages
+from jaxsgd.hosts import cluster, connecting, messages
 from jaxsgd.hosts.meetings import Meetings
-from jaxsgd.metrics import Row, has_ended
-from jaxsgd.training.checkpoints import local_values
+from jaxsgd.models.adapters.base import Variables
+from jaxsgd.runs.checkpoints import local_values
+from jaxsgd.runs.folder import write_whole
+from jaxsgd.runs.logbook import Logbook
+from jaxsgd.runs.rows import Row, has_ended
 from jaxsgd.training.console import Console
-from jaxsgd.training.evaluation import Evaluator
-from jaxsgd.training.feed import supply_for
-from jaxsgd.training.logbook import Logbook
-from jaxsgd.training.memory import check_fits
+from jaxsgd.training.dealing import reader_for
+from jaxsgd.training.engine import Engine
 from jaxsgd.training.pace import Pace
 from jaxsgd.training.plan import Plan
-from jaxsgd.training.planning import make_plan, reader_for
+from jaxsgd.training.planning import make_plan
 from jaxsgd.training.signals import deferred_signals, stop_for
-from jaxsgd.training.step import Program, Worker
+from jaxsgd.training.step import Carry
 from jaxsgd.training.store import Progress, Store, Workdir
 from jaxsgd.training.trained import TrainedModel
+from jaxsgd.trees import Tree
 
 _SAVE_SECONDS = 60
-
-Advance = Callable[[Worker, int], Worker]
 
 
 class Trained(NamedTuple):
@@ -50,6 +47,12 @@ def train(config: Config, workdir: Workdir = None, *, same_code: bool = False) -
 
     Returns:
       The trained model, and the metric rows.
+
+    Example:
+      >>> model, rows = train({"steps": 5, "model": "mlp(())"}, "runs/example")
+      Devices ...
+      >>> rows[-1]["step"]
+      5
     """
     plan = make_plan(Settings.from_config(config), reader_for(workdir))
     return Run(plan, workdir, same_code=same_code).finish()
@@ -66,174 +69,184 @@ class Run:
         sibling: "Run | None" = None,
         same_code: bool = False,
     ) -> None:
+        connecting.attach()
         self.plan = plan
-        self.program: Program = sibling.program if sibling else Program(plan)
-        self.evaluate: Evaluator = sibling.evaluate if sibling else Evaluator(plan)
-        self.store = Store(plan, workdir, name, same_code)
-        self.console = Console(plan, self.store.folder.path)
-        self.logbook = Logbook(plan, self.store.folder)
+        self.engine: Engine = Engine(plan, sibling.engine if sibling else None)
+        self.store = Store(plan.record, plan.program.layout, workdir, name, same_code)
+        self.folder = self.store.folder
+        self.console = Console(self.folder.path, plan.steps, plan.samples_per_step)
+        title = "{model} on {dataset}: {workers} workers, {scheme}".format(**plan.written)
+        self.logbook = Logbook(self.folder, plan.steps, title, writes=cluster.index() == 0)
         self.progress = Progress()
         self._clock = time.monotonic()
         self._next_save = self._clock + _SAVE_SECONDS
 
     def finish(self) -> Trained:
-        folder = self.store.folder
         try:
             self.store.check()
-            earlier = self.store.finished_rows()
-            rows = earlier or self._train()
+            earlier_rows = self.store.finished_rows()
+            rows = earlier_rows or self._train()
         except OSError as error:
             cause = error.strerror or error
-            raise RunError(f"cannot write in {folder.path}: {cause}. {self._advice()}") from None
+            raise RunError(
+                f"cannot write in {self.folder.path}: {cause}. {self._advice()}"
+            ) from None
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if cluster.count() == 1 or not re.search("Gloo|UNAVAILABLE", str(error)):
                 raise
-            cause = first_line(error).rpartition("] ")[2]
+            _, _, cause = first_line(error).rpartition("] ")
             raise RunError(f"lost a host ({cause}). {self._advice()}") from None
         finally:
             self.console.close()
-        self.console.conclude(rows, bool(earlier), folder.record()["closes_last_round"])
-        return Trained(self._model(folder.variables(like=self.plan.variables)), rows)
+        has_shared_model = self.plan.program.stepper.scheme.keeps_shared_model
+        lacks_last_round = has_shared_model and not self.folder.record()["closes_last_round"]
+        self.console.conclude(rows, bool(earlier_rows), lacks_last_round)
+        return Trained(self._model(self.folder.variables(like=self.plan.variables)), rows)
 
-    def _model(self, variables: Any) -> TrainedModel:
+    def _model(self, variables: Variables) -> TrainedModel:
         variables = jax.tree.map(lambda leaf: leaf, variables)  # a callback may change its dicts
-        return TrainedModel(self.plan.network, variables, self.plan.dataset.classes)
+        network = self.plan.program.objective.network
+        return TrainedModel(network, variables, self.plan.dataset.classes)
 
     @property
     def _ended(self) -> bool:
         return has_ended(self.progress.rows, self.plan.steps)
 
     def _train(self) -> list[Row]:
-        _keep_compilations()
-        given = np.uint32(self.plan.settings.seed), self.plan.weights
-        like = self.program.first.eval_shape(*given)
-        advance, pace = self._compile(like)
+        engine = self.engine
+        # Everything that can still be refused is refused here, before anything is written.
+        scratch_bytes = engine.compile(lambda: self.console.introduce(self.plan.overview()))
         with self.store.claim():
-            resumed = self.store.resume(like, self.console.say)
-            stack, self.progress = resumed or (self.program.first(*given), self.progress)
+            resumed = self.store.resume(engine.shapes, self.console.say)
+            stack, self.progress = resumed or (engine.first(), self.progress)
+            if resumed and not self._ended:
+                engine.supply.resume(self.progress.step, self.progress.places, self.console.say)
             self.store.write_record(self._ended)
             self.logbook.start(self.progress.rows)
+            if cluster.index() == 0:
+                self._draw_setting()
             self.console.start(self.progress.step)
             if self._ended:  # only the other files were missing
-                closes = self.store.folder.record()["closes_last_round"]
-                variables, _ = self.evaluate(self.program.close(stack) if closes else stack)
-                self.store.folder.write_variables(variables)
+                closes = self.folder.record()["closes_last_round"]
+                variables, _ = engine.evaluate(engine.program.close(stack) if closes else stack)
+                self.folder.write_variables(variables)
                 self.logbook.draw(self.progress.rows)
-            self._loop(stack, advance, pace)
+            self._loop(stack, Pace(scratch_bytes))
         return self.progress.rows
 
-    def _compile(self, like: Worker) -> tuple[Advance, Pace]:
-        """Everything that can still be refused is refused here, before anything is written."""
-        plan, program, supply = self.plan, self.program.advance, supply_for(self.plan)
-        held = {"state": trees.nbytes(like) / plan.devices, "data": supply.nbytes}
-        batches = 4 * plan.network.input_values * plan.samples_per_step
-        check_fits(plan, **held, scratch=(trees.nbytes(like.params) + batches) / plan.devices)
-        lowered = program.lower(like, next(supply.feeds(0, 1))[0], np.int32(0))
-        self.console.introduce({"params": like.params, **like.stats})
-        scratch = 0
-        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            program = lowered.compile()
-            scratch = program.memory_analysis().temp_size_in_bytes
-            check_fits(plan, **held, scratch=scratch)
+    def _draw_setting(self) -> None:
+        """Who hears whom, and who holds which classes."""
+        plan = self.plan
+        links = plan.links()
+        if links:
+            self.folder.write_topologies(links)
+        labels = plan.dataset.train.targets
+        if plan.is_uneven and plan.dataset.classes and labels.ndim == 1:
+            from jaxsgd.runs import pictures  # slow to import
 
-        def advance(stack: Worker, steps: int) -> Worker:
-            for feed, served in supply.feeds(self.progress.step, steps):
-                stack = jax.block_until_ready(program(stack, feed, np.int32(served)))
-            return stack
+            name = plan.written["partition"]
+            picture = pictures.partition(labels, plan.dataset.classes, plan.shares, name)
+            write_whole(self.folder.path / "partition.png", picture)
 
-        host_devices = [d for d in plan.sharding.mesh.local_devices if d.platform == "cpu"]
-        return advance, Pace(scratch * len(host_devices))
-
-    def _loop(self, stack: Worker, advance: Advance, pace: Pace) -> None:
-        plan, progress, signal = self.plan, self.progress, None
-        save_every = plan.settings.checkpoint_every
+    def _loop(self, stack: Carry, pace: Pace) -> None:
+        progress = self.progress
+        save_every = self.plan.settings.checkpoint_every
         meetings = Meetings(progress.step)
+        reason = None  # for the last meeting: a signal's number, or 0 for a save
         with deferred_signals() as signals:
-            while not self._ended and not signal:
-                unsaved = not save_every and progress.step > self.store.saved_step
-                if signals or (unsaved and time.monotonic() > self._next_save):
+            while not self._ended and not reason:
+                is_unsaved = not save_every and progress.step > self.store.saved_step
+                if signals or (is_unsaved and time.monotonic() > self._next_save):
                     meetings.call(signals[0] if signals else 0)
-                next_row, next_save = (
-                    min(progress.step + every - progress.step % every, plan.steps)
-                    for every in (plan.eval_every, save_every or plan.steps)
-                )
+                next_row = self._next_multiple(self.plan.eval_every)
+                next_save = self._next_multiple(save_every or self.plan.steps)
                 end = meetings.allow(min(progress.step + pace.steps, next_row, next_save))
-                if steps := end - progress.step:
-                    stack, seconds = self._advance(stack, advance, steps)
-                    pace.adjust(steps / seconds, evaluating=end == next_row)
+                if end > progress.step:
+                    stack, steps_a_second = self._advance(stack, end - progress.step)
+                    pace.adjust(steps_a_second, evaluating=end == next_row)
                 if end == next_row:
                     stack = self._add_row(stack)
-                signal = meetings.attend(end)
-                if pause := signal is not None or self._ended:
+                reason = meetings.attend(end)
+                pauses = reason is not None or self._ended
+                if pauses:
                     self.logbook.draw(progress.rows)
-                if (pause or end == next_save) and end > self.store.saved_step:
+                if (pauses or end == next_save) and end > self.store.saved_step:
                     self._save(stack)
             meetings.close()
-        if signal := signal or next(iter(signals), 0):  # even one that came with the last step
+        signal = reason or next(iter(signals), 0)  # even one that came with the last step
+        if signal:
             self.console.say(f"Stopped after step {progress.step:,}; the same command resumes")
             raise stop_for(signal)
 
-    def _advance(self, stack: Worker, advance: Advance, steps: int) -> tuple[Worker, float]:
+    def _next_multiple(self, every: int) -> int:
+        return min((self.progress.step // every + 1) * every, self.plan.steps)
+
+    def _advance(self, stack: Carry, steps: int) -> tuple[Carry, float]:
+        """Also gives the steps a second."""
         started = time.perf_counter()
-        stack = advance(stack, steps)
+        stack = self.engine.advance(stack, self.progress.step, steps)
         seconds = time.perf_counter() - started
         self.progress.step += steps
         self.progress.training_seconds += seconds
         self.console.progress(self.progress.step)
-        if (failures := np.concatenate(list(local_values(stack.tally.diverged_at)))).any():
+        failures = np.concatenate(list(local_values(stack.tally.diverged_at)))
+        if failures.any():
             step = failures[failures > 0].min()
             raise self._diverged(step, at_once=step == 1)
-        return stack, seconds
+        return stack, steps / seconds
 
-    def _add_row(self, stack: Worker) -> Worker:
+    def _add_row(self, stack: Carry) -> Carry:
         """The last row comes from a closed copy. `stack` stays as a longer run would have it."""
-        progress, is_last = self.progress, self.progress.step == self.plan.steps
-        row, variables = self._measure(self.program.close(stack) if is_last else stack)
+        program = self.engine.program
+        is_last = self.progress.step == self.plan.steps
+        row, variables = self._measure(program.close(stack) if is_last else stack)
         if self._callback_stops(row, variables) and not is_last:
-            row, variables = self._measure(self.program.close(stack))
+            row, variables = self._measure(program.close(stack))
             row["stopped"] = True
-        progress.rows.append(row)
-        progress.training_seconds = 0.0
+        self.progress.rows.append(row)
+        self.progress.training_seconds = 0.0
         self.logbook.add(row, variables)
         self.console.row(row)
-        return self.program.clear_tally(stack)
+        return program.clear_tally(stack)
 
-    def _measure(self, stack: Worker) -> tuple[Row, Any]:
+    def _measure(self, stack: Carry) -> tuple[Row, Variables]:
         """A row, and the variables of the model that it is about."""
-        progress, evaluate = self.progress, self.evaluate
-        variables, figures = evaluate(stack)
-        if failed := [name for name, value in figures.items() if not math.isfinite(value or 0)]:
-            if {f"{self.plan.held_out}_loss", "consensus_distance"}.isdisjoint(failed):
-                raise RunError(
-                    f"{failed[0]} is not finite after step {progress.step:,}, although the loss "
-                    "is; keep that figure from dividing by 0, with jnp.where for one"
-                )
+        progress = self.progress
+        variables, figures = self.engine.evaluate(stack)
+        failed = [name for name, value in figures.items() if not math.isfinite(value or 0)]
+        if {f"{self.plan.held_out.name}_loss", "consensus_distance"}.intersection(failed):
             raise self._diverged(progress.step)
+        if failed:
+            raise RunError(
+                f"{failed[0]} is not finite after step {progress.step:,}, although the loss "
+                "is; keep that figure from dividing by 0, with jnp.where for one"
+            )
         steps = progress.step - (progress.rows[-1]["step"] if progress.rows else 0)
         row = {
             "step": progress.step,
-            "epoch": progress.step / self.plan.steps_per_epoch,
+            "epoch": self.plan.epoch(progress.step),
             **figures,
-            "evaluation_bytes": (len(progress.rows) + 1) * evaluate.bytes_sent(stack),
+            "evaluation_bytes": (len(progress.rows) + 1) * self.engine.evaluator.bytes_sent(stack),
             "samples_per_second": steps * self.plan.samples_per_step / progress.training_seconds,
             "elapsed": self._elapsed(),
         }
         return row, variables
 
-    def _callback_stops(self, row: Row, variables: Any) -> bool:
+    def _callback_stops(self, row: Row, variables: Variables) -> bool:
         """Only True counts, and NumPy's or JAX's: a callback often ends in a call that logs."""
         callback = self.plan.settings.callback
-        if callback is None and cluster.count() == 1:
-            return False
-        answer = callback and cluster.index() == 0 and callback(dict(row), self._model(variables))
+        is_called = callback is not None and cluster.index() == 0
+        answer: Tree = callback(dict(row), self._model(variables)) if is_called else None
         is_flag = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
         return any(messages.share(bool(is_flag and np.size(answer) == 1 and answer)))
 
-    def _save(self, stack: Worker) -> None:
+    def _save(self, stack: Carry) -> None:
         started = time.monotonic()
         if not _is_sound(stack):
             raise self._diverged(self.progress.step)
         self._elapsed()
+        by_host = messages.share(self.engine.supply.places(self.progress.step))
+        self.progress.places = {worker: places[worker] for places in by_host for worker in places}
         self.store.save(stack, self.progress)
         # A large state is saved less often, so that saving stays a small share of the run.
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, 50 * (time.monotonic() - started))
@@ -256,7 +269,7 @@ class Run:
                 "Look for ids or labels past the model's range, and for a log or a division at 0."
             )
         self.logbook.draw(self.progress.rows)
-        self.store.folder.write_divergence(message)
+        self.folder.write_divergence(message)
         return Diverged(message)
 
     def _advice(self) -> str:
@@ -265,19 +278,12 @@ class Run:
         return f"Once that is cured, the same command {again}."
 
 
-def _is_sound(stack: Worker) -> bool:
+def _is_sound(stack: Carry) -> bool:
     """Whether the model is finite and nothing is NaN. An optimizer may hold infinity by design."""
 
-    def extremes(tree: Any) -> np.ndarray:
+    def extremes(tree: Tree) -> np.ndarray:
         pieces = (abs(x) if np.iscomplexobj(x) else x for x in local_values(tree))
         return np.array([(piece.min(), piece.max()) for piece in pieces], float)
 
     model = extremes((stack.params, stack.stats))
     return bool(np.isfinite(model).all() and not np.isnan(extremes(stack.state)).any())
-
-
-def _keep_compilations() -> None:
-    """Turns on JAX's compilation cache. It holds code, so it goes in the user's own folder."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

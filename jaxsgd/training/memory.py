@@ -5,20 +5,22 @@ from pathlib import Path
 
 import psutil
 
+from jaxsgd.comm.placement import Layout
 from jaxsgd.errors import UsageError
-from jaxsgd.training.plan import Plan
-from jaxsgd.units import format_bytes
+from jaxsgd.runs.units import format_bytes
 
 
-def room(plan: Plan) -> float:
+def room(layout: Layout) -> float:
     """The bytes that each device can use."""
-    devices = plan.sharding.mesh.local_devices
+    devices = layout.mesh.local_devices
     return (devices[0].memory_stats() or {}).get("bytes_limit") or _host_limit() / len(devices)
 
 
-def check_fits(plan: Plan, **needs: float) -> None:
+def check_fits(layout: Layout, **needs: float) -> None:
     """`needs` gives the bytes on each device, by what they are for."""
-    if (total := sum(needs.values())) > (limit := room(plan)):
+    total = sum(needs.values())
+    limit = room(layout)
+    if total > limit:
         parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in needs.items())
         raise UsageError(
             f"this run needs about {format_bytes(total)} on each device ({parts}), where "

@@ -1,86 +1,120 @@
-"""What is minimised, and what is measured beside it."""
+"""What a worker minimises on one step's examples: its value and its gradient."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax import lax
 
 from jaxsgd import trees
-from jaxsgd.data.dataset import Dataset, Split
-from jaxsgd.errors import UsageError
-from jaxsgd.training.network import Network, Outputs
+from jaxsgd.data.dataset import Split
+from jaxsgd.kernels.rewrite import per_worker
+from jaxsgd.models.adapters.base import Variables
+from jaxsgd.models.network import Network
+from jaxsgd.training.freezing import rejoined
+from jaxsgd.training.losses import Loss, scores
 from jaxsgd.training.precision import cast_floats
-from jaxsgd.trees import Tree
-
-Loss = Callable[[Tree, Tree], Any]
+from jaxsgd.trees import Scalar, Tree
 
 
-def scores(loss: Loss, outputs: Tree, targets: Tree) -> dict[str, jax.Array]:
-    """The loss and its extra metrics, each with one value for each example."""
-    returned, batch = loss(trees.widen(outputs), targets), len(jax.tree.leaves(targets)[0])
-    value, extra = returned if isinstance(returned, tuple) else (returned, {})
-    named = {**extra, "loss": value}
-    for name, values in named.items():
-        if jnp.shape(values)[:1] != (batch,) or jnp.iscomplexobj(values):
-            raise UsageError(
-                f"it must give a real {name!r} for each of {batch} examples, not "
-                f"{jax.typeof(values).str_short()}; leave out the mean over the batch"
-            )
-    wide = {name: x.astype(jnp.promote_types(x.dtype, jnp.float32)) for name, x in named.items()}
-    return {name: values.reshape(batch, -1).mean(1) for name, values in wide.items()}
+class Situation(NamedTuple):
+    """All that the loss of a step depends on, beside the parameters that train."""
+
+    frozen: Tree
+    statistics: Variables
+    batch: Split
+    key: jax.Array
+    loss_scale: Scalar = 1.0
 
 
-def loss_and_gradient(
-    network: Network,
-    loss: Loss,
-    params: Tree,
-    stats: Tree,
-    batch: Split,
-    key: jax.Array,
-    scale: jax.Array | float = 1.0,
-    precision: str = "float32",
-) -> tuple[Tree, jax.Array, Tree]:
-    """The gradient of `scale` times the batch's loss, that loss itself, and the new statistics."""
-    floats, with_floats = trees.floats(params)
-
-    def scaled_loss(floats: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, Tree]]:
-        cast, inputs = cast_floats((with_floats(floats), network.prepare(batch.inputs)), precision)
-        outputs, new_stats = network.apply(cast, stats, inputs, key, train=True)
-        value = scores(loss, outputs, batch.targets)["loss"].mean()
-        return scale * value, (value, new_stats)
-
-    gradient, (value, new_stats) = jax.grad(scaled_loss, has_aux=True)(floats)
-    _, with_zeros = trees.floats(trees.zeros_like(params))
-    # For a complex parameter, JAX gives the conjugate of the direction in which the loss rises.
-    return with_zeros(list(map(jnp.conj, gradient))), value, new_stats
+class Slope(NamedTuple):
+    gradient: Tree
+    loss: jax.Array
+    statistics: Variables  # after these examples
 
 
-def labels_for(outputs: Tree, dataset: Dataset, size: Outputs) -> list[Any]:
-    """What each logit stands for. Empty unless the outputs are logits over the targets' classes."""
-    shape: tuple[int, ...] = getattr(outputs, "shape", (0,))[1:]
-    is_logits = len(shape) > 0 and dataset.target_shape in (shape[:-1], (*shape[:-1], 1))
-    if not is_logits or not dataset.classes or shape[-1] < len(dataset.classes):
-        return []
-    has_unseen_tokens = isinstance(size, int) and size > len(dataset.classes)
-    return list(range(shape[-1])) if has_unseen_tokens else dataset.classes
+@dataclasses.dataclass(frozen=True, eq=False)
+class Objective:
+    network: Network
+    loss: Loss
+    precision: str = "float32"
+    accumulate: int = 1
+    clip_norm: float | None = None
 
+    def slope(self, params: Tree, situation: Situation) -> Slope:
+        """The mean over the step's `accumulate` batches, with the gradient clipped."""
+        if self.accumulate == 1:
+            slope = self._batch_slope(params, situation)
+        else:
+            slope = self._mean_slope(params, situation)
+        if self.clip_norm is None:
+            return slope
+        factor = self.clip_norm / jnp.maximum(
+            trees.norm(trees.widen(slope.gradient)), self.clip_norm
+        )
+        return slope._replace(gradient=trees.scale(slope.gradient, factor))
 
-@dataclasses.dataclass(frozen=True)
-class CrossEntropy:
-    """The default loss, with accuracy beside it."""
+    def value(self, params: Tree, situation: Situation) -> jax.Array:
+        """By the model's own layers, which an optimizer can differentiate in any mode."""
 
-    classes: int
+        def on_batch(batch_and_key: tuple[Split, jax.Array]) -> jax.Array:
+            batch, key = batch_and_key
+            variables, inputs = self._cast(params, situation._replace(batch=batch))
+            outputs, _ = self.network.adapter.apply(variables, inputs, key, train=True)
+            return scores(self.loss, outputs, batch.targets)["loss"].mean()
 
-    def __call__(self, logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, dict[str, Any]]:
-        if getattr(logits, "shape", ())[:-1] != labels.shape or logits.shape[-1] < self.classes:
-            raise UsageError(
-                f"the model must give logits of shape {(*labels.shape, self.classes)} for this "
-                f"data, not {jax.tree.map(jnp.shape, logits)}; text needs transformer(), and "
-                "one-hot or other rows of targets need a loss"
-            )
-        labels = labels.astype(jnp.int32)
-        loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return loss, {"accuracy": logits.argmax(-1) == labels}
+        return lax.map(on_batch, self._batches(situation)).mean()
+
+    def test_scores(self, variables: Variables, batch: Split) -> dict[str, jax.Array]:
+        return scores(self.loss, self.network.infer(variables, batch.inputs), batch.targets)
+
+    def _mean_slope(self, params: Tree, situation: Situation) -> Slope:
+        def add(total: Slope, batch_and_key: tuple[Split, jax.Array]) -> tuple[Slope, None]:
+            batch, key = batch_and_key
+            now = situation._replace(batch=batch, key=key, statistics=total.statistics)
+            slope = self._batch_slope(params, now)
+            gradient = trees.add(total.gradient, trees.widen(slope.gradient))
+            return Slope(gradient, total.loss + slope.loss, slope.statistics), None
+
+        zeros = trees.zeros_like(trees.widen(params))
+        nothing = Slope(zeros, jnp.zeros((), float), situation.statistics)
+        total, _ = lax.scan(add, nothing, self._batches(situation))
+        gradient = trees.cast_like(trees.scale(total.gradient, 1 / self.accumulate), params)
+        return Slope(gradient, total.loss / self.accumulate, total.statistics)
+
+    def _batches(self, situation: Situation) -> tuple[Split, jax.Array]:
+        """The step's batches along a new leading axis, and a key for each."""
+        count = self.accumulate
+        batches = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), situation.batch)
+        return batches, situation.key[None] if count == 1 else jax.random.split(
+            situation.key, count
+        )
+
+    def _batch_slope(self, params: Tree, situation: Situation) -> Slope:
+        factor = jnp.asarray(situation.loss_scale, jnp.float32)
+        differentiate = per_worker(self._scaled_slope, weights=(params, situation.frozen))
+        slope = differentiate(params, situation._replace(loss_scale=factor))
+        # Fused with a sum over workers, the gradient would get fresh memory on every step.
+        gradient = trees.scale(lax.optimization_barrier(slope.gradient), 1 / factor)
+        return slope._replace(gradient=gradient)
+
+    def _scaled_slope(self, params: Tree, situation: Situation) -> Slope:
+        floats, with_floats = trees.floats(params)
+
+        def scaled_loss(floats: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, Variables]]:
+            variables, inputs = self._cast(with_floats(floats), situation)
+            outputs, statistics = self.network.apply(variables, inputs, situation.key, train=True)
+            loss = scores(self.loss, outputs, situation.batch.targets)["loss"].mean()
+            return loss * situation.loss_scale, (loss, statistics)
+
+        gradient, (loss, statistics) = jax.grad(scaled_loss, has_aux=True)(floats)
+        # For a complex parameter, JAX gives the conjugate of the direction in which the loss rises.
+        rising = list(map(jnp.conj, gradient))
+        return Slope(trees.floats(trees.zeros_like(params)).put_back(rising), loss, statistics)
+
+    def _cast(self, params: Tree, situation: Situation) -> tuple[Variables, Tree]:
+        """The variables and the prepared inputs, at the precision of training."""
+        prepared = self.network.prepare(situation.batch.inputs)
+        whole, inputs = cast_floats((rejoined(params, situation.frozen), prepared), self.precision)
+        return {"params": whole, **situation.statistics}, inputs

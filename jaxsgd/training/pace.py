@@ -17,7 +17,8 @@ class Pace:
     """
 
     def __init__(self, scratch_bytes: int) -> None:
-        self.steps, self._growing = 1, True
+        self.steps = 1
+        self._growing = True
         self._seconds = max(SECONDS, min(_SECONDS_A_BYTE * scratch_bytes, _MOST_SECONDS))
 
     def adjust(self, steps_a_second: float, evaluating: bool) -> None:

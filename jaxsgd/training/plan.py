@@ -1,24 +1,28 @@
-"""Everything that a run is made from. `planning` makes it."""
+"""Everything that a run is made from. `planning` makes it, and `loop` runs it."""
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
-from jax.sharding import NamedSharding
 
-from jaxsgd.config import Settings
+from jaxsgd import trees
+from jaxsgd.config.expressions import choose
+from jaxsgd.config.settings import Settings
 from jaxsgd.data.dataset import Dataset
-from jaxsgd.data.partitions import Partition
-from jaxsgd.identity import Record
-from jaxsgd.stepper import Stepper
-from jaxsgd.training.finetuning import Weights
-from jaxsgd.training.network import Network
-from jaxsgd.training.objective import Loss
-from jaxsgd.training.schedules import Schedule
+from jaxsgd.data.iterators import Iterators
+from jaxsgd.hosts import cluster
+from jaxsgd.models.adapters.base import Variables, Weights
+from jaxsgd.runs.folder import Links
+from jaxsgd.runs.identity import Record
+from jaxsgd.runs.units import format_count
+from jaxsgd.training.evaluation import Evaluator, HeldOut
+from jaxsgd.training.iterated import Iterated
+from jaxsgd.training.memory import room
+from jaxsgd.training.step import Carry, Program
+from jaxsgd.training.supplies import Resident, Streamed, Supply
 from jaxsgd.trees import Tree
 
-AXIS = "workers"
+_MOST_NODES = 128  # in the picture of a topology
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -27,47 +31,138 @@ class Plan:
 
     Attributes:
       record: the content of `config.json`.
-      shares: for each client, the indices of its training examples.
+      shares: for each client, the indices of its training examples; none with iterators.
+      is_uneven: whether those may differ in their classes.
       variables: the shapes and types of the model's.
-      weights: the arrays from `init_from`, by name.
+      given: the arrays from `init_from`, by name.
     """
 
     settings: Settings
     record: Record
-    steps: int
     dataset: Dataset
-    partition: Partition
     shares: list[np.ndarray]
-    network: Network
-    variables: Tree
-    weights: Weights
-    loss: Loss
-    stepper: Stepper
-    schedule: Schedule
-    sharding: NamedSharding
+    is_uneven: bool
+    variables: Variables
+    given: Weights
+    program: Program
 
     @property
-    def written(self) -> dict[str, Any]:
+    def steps(self) -> int:
+        return self.record["steps"]
+
+    @property
+    def written(self) -> Record:
         """The settings as JSON values, with each object as its text."""
         return self.record["settings"]
 
     @property
     def samples_per_step(self) -> int:
-        return self.settings.workers * self.settings.batch_size
-
-    @property
-    def steps_per_epoch(self) -> float:
-        return self.dataset.train.size / self.samples_per_step
+        return self.settings.workers * self.program.sampler.examples
 
     @property
     def eval_every(self) -> int:
-        return self.settings.eval_every or math.ceil(max(self.steps_per_epoch, self.steps / 20))
+        steps_per_epoch = self.dataset.train.size / self.samples_per_step if self.shares else 0
+        return self.settings.eval_every or math.ceil(max(steps_per_epoch, self.steps / 20))
 
     @property
-    def devices(self) -> int:
-        return self.sharding.mesh.size
+    def held_out(self) -> HeldOut:
+        name = "validation" if self.settings.validation else "test"
+        return HeldOut(name, self.dataset.test, self.dataset.is_text)
 
     @property
-    def held_out(self) -> str:
-        """What the examples for evaluation are called."""
-        return "validation" if self.settings.validation else "test"
+    def origin(self) -> tuple[np.uint32, Weights]:
+        """What decides the first weights: the seed, and the arrays that are given."""
+        own = self.program.objective.network.adapter.own_weights()
+        return np.uint32(self.settings.seed), own | self.given
+
+    def epoch(self, step: int) -> float | None:
+        """None with iterators, whose length is unknown."""
+        return step * self.samples_per_step / self.dataset.train.size if self.shares else None
+
+    def start(self) -> tuple[Carry, Tree]:
+        """The first stack, and the frozen leaves."""
+        return self.program.first(*self.origin), self.program.frozen(*self.origin)
+
+    def supply(self) -> Supply:
+        settings = self.settings
+        program = self.program
+        if isinstance(settings.dataset, Iterators):
+            return Iterated(
+                settings.dataset,
+                self.dataset,
+                program.layout,
+                examples=program.sampler.examples,
+                seed=settings.seed,
+                steps=self.steps,
+            )
+        resident = Resident(self.dataset.train, self.shares, program.layout)
+        is_large = resident.nbytes > room(program.layout) / 2
+        streams = is_large if settings.stream is None else settings.stream
+        if not streams:
+            return resident
+        return Streamed(
+            self.dataset.train,
+            self.shares,
+            program.layout,
+            sampler=program.sampler,
+            stepper=program.stepper,
+            seed=settings.seed,
+            steps=self.steps,
+        )
+
+    def evaluator(self) -> Evaluator:
+        return Evaluator(
+            self.program.objective,
+            self.program.stepper,
+            self.program.layout,
+            self.held_out,
+            least_batch=self.settings.batch_size,
+            each_worker=self.settings.eval_workers,
+        )
+
+    def links(self) -> Links:
+        """For each topology of the scheme, the (sender, receiver) pairs of its first round."""
+        size = self.settings.workers
+        links = {}
+        for topology in self.program.stepper.scheme.topologies(size) if size <= _MOST_NODES else []:
+            between_two = topology.matrix(size, 0) * (1 - np.eye(size))
+            links[choose(topology).text] = np.argwhere(between_two.T).tolist()
+        return links
+
+    def overview(self) -> dict[str, str]:
+        """What a run says before it starts."""
+        settings = self.settings
+        hosts = f", in {cluster.count()} processes" if cluster.count() > 1 else ""
+        several = f"{settings.accumulate} " if settings.accumulate > 1 else ""
+        epochs = self.epoch(self.steps)
+        length = format_count(self.steps, "step")
+        return {
+            "Devices": f"{self.program.layout.devices} x {self.record['devices'][0]}{hosts}",
+            "Workers": f"{settings.workers}, with {several}batches of {settings.batch_size}, "
+            f"on {self.written['scheme']}",
+            "Data": self._describe_data(),
+            "Model": self._describe_model(),
+            "Plan": length if epochs is None else f"{length} ({epochs:,.1f} epochs)",
+        }
+
+    def _describe_data(self) -> str:
+        data = self.dataset
+        shapes = self.program.objective.network.shapes
+        shape = " and ".join("x".join(map(str, shape)) or "1" for shape in shapes)
+        classes = f", in {len(data.classes)} classes" if data.classes and not data.is_text else ""
+        training = f"{data.train.size:,} training" if self.shares else "a source for each worker,"
+        return (
+            f"{self.written['dataset']}: {training} and {data.test.size:,} "
+            f"{self.held_out.name} examples of {shape}{classes}"
+        )
+
+    def _describe_model(self) -> str:
+        params = self.variables["params"]
+        text = f"{self.written['model']}, {trees.size(params):,} parameters"
+        if not all(self.program.trainable):
+            trained = trees.pick(params, self.program.trainable).leaves
+            text += f", of which {trees.size(trained):,} train"
+        if self.given:
+            fresh = [name for name in trees.named(self.variables) if name not in self.given]
+            text += f"; from init_from, except {', '.join(fresh)}" if fresh else "; from init_from"
+        return text

@@ -3,292 +3,234 @@
 import contextlib
 import dataclasses
 import math
-import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import flax.linen as nn
 import jax
-import numpy as np
 
-from jaxsgd import identity, runs, trees
-from jaxsgd.config import KEYS, Settings
-from jaxsgd.data.arrays import Arrays
+from jaxsgd import trees
+from jaxsgd.comm.devices import split_cpu_for
+from jaxsgd.comm.placement import Layout
+from jaxsgd.config.expressions import Choice
+from jaxsgd.config.optimizers import scheduled
+from jaxsgd.config.schedules import Rate, by_step, constant
+from jaxsgd.config.settings import Settings
 from jaxsgd.data.dataset import Dataset
-from jaxsgd.data.partitions import Partition, among_kept, contiguous, deal, iid
 from jaxsgd.data.sources import read_dataset
-from jaxsgd.errors import UsageError, check_channels_last, check_kind, describe_failure
-from jaxsgd.expressions import CODE, Choice, choose, choose_factory
+from jaxsgd.errors import UsageError
+from jaxsgd.hosts import cluster
 from jaxsgd.leaves import Leaves
-from jaxsgd.placement import worker_sharding
-from jaxsgd.stepper import Stepper
-from jaxsgd.traces import combine
-from jaxsgd.training import digests, optimizers, trials
-from jaxsgd.training.finetuning import Weights, fitting, read_weights
-from jaxsgd.training.network import Network
-from jaxsgd.training.objective import CrossEntropy, Loss, labels_for, scores
-from jaxsgd.training.outputs import outputs_for
-from jaxsgd.training.plan import AXIS, Plan
-from jaxsgd.training.schedules import FromFunction, Schedule, check_factors, constant
+from jaxsgd.models.adapters.base import Variables, Weights
+from jaxsgd.models.network import Network, Outputs
+from jaxsgd.runs import identity
+from jaxsgd.runs.traces import combine
+from jaxsgd.training import dealing
+from jaxsgd.training.choices import Choices
+from jaxsgd.training.feeds import Sampler
+from jaxsgd.training.finetuning import fitting, read_weights
+from jaxsgd.training.freezing import parted
+from jaxsgd.training.losses import CrossEntropy, Loss, scores
+from jaxsgd.training.objective import Objective
+from jaxsgd.training.plan import Plan
+from jaxsgd.training.step import Program
 from jaxsgd.training.trained import inference_record
+from jaxsgd.training.trials import digests
+from jaxsgd.training.trials import loss as loss_trials
+from jaxsgd.training.trials import model as model_trials
+from jaxsgd.training.trials import optimizer as optimizer_trials
+from jaxsgd.training.trials.outputs import labels_for, outputs_for
+from jaxsgd.transform.stepper import Stepper
+from jaxsgd.transform.trainable import as_patterns, trainable_leaves
 from jaxsgd.trees import Tree
 
-Read = Callable[..., Dataset]
+
+class _Tried(NamedTuple):
+    """A model that fits the data."""
+
+    network: Network
+    variables: Variables  # their shapes
+    outputs: Tree  # the shapes of a batch's
+    size: Outputs
 
 
-def make_plan(settings: Settings, read: Read = read_dataset) -> Plan:
+def make_plan(settings: Settings, read: dealing.Read = read_dataset) -> Plan:
     """`read` is given the settings that decide the data, so that a study can read it once."""
+    # These two must come before JAX starts.
+    cluster.wait_for_slow_workers()
+    split_cpu_for(max(1, settings.workers // cluster.count()), settings.devices)
     return _Planner(settings).plan(read)
 
 
-def reader_for(home: str | os.PathLike[str] | None) -> Read:
-    """Reads data as the runs in that workdir have, so that they resume and can be compared."""
-
-    def read(*settings: Any) -> Dataset:
-        dataset = read_dataset(*settings)
-        stored = dataset.untidied and runs.stored_texts(Path(home or "runs").expanduser())
-        if not dataset.untidied or not stored or dataset.fingerprint in stored:
-            return dataset
-        untidied = dataset.untidied()
-        return untidied if untidied.fingerprint in stored else dataset
-
-    return read
-
-
 class _Planner:
+    """What needs no data comes first, so that a slip is refused before a long download."""
+
     def __init__(self, settings: Settings) -> None:
+        self._layout = Layout.choose(settings.workers, settings.devices)
+        self._choices = Choices(settings)
+        self._record: identity.Record = {"settings": self._choices.written}
+        self._schedule = self._choices.schedule()
+        if isinstance(self._schedule.value, by_step) and "learning_rate" not in settings.asked:
+            settings = dataclasses.replace(settings, learning_rate=1.0)
+            self._choices.written["learning_rate"] = 1.0
         self._settings = settings
-        self._written = {name: _plain(getattr(settings, name)) for name in KEYS}
-        self._record: identity.Record = {"settings": self._written}
+        self._optimizer = self._choices.choose("optimizer")
+        self._scheme = self._choices.choose("scheme")
+        self._stepper = self._make_stepper()
+        self._model = self._choices.choose("model")
+        self._given = self._read_weights()
 
-    def plan(self, read: Read) -> Plan:
+    def plan(self, read: dealing.Read) -> Plan:
         settings = self._settings
-        sharding = worker_sharding(settings.workers, settings.devices, AXIS)  # before JAX starts
-        # What needs no data comes first, so that a slip is refused before a long download.
-        optimizer, scheme, stepper = self._choose_stepper()
-        schedule, model = self._choose_schedule(), self._choose("model", nn.Module, "resnet20()")
-        with self._blame("init_from"):
-            weights = read_weights(settings.init_from)
-            self._written["init_from"] = (
-                f"weights {trees.fingerprint(weights)}" if weights else None
-            )
+        whole = dealing.read_data(settings, self._choices, read)
+        dealt = dealing.deal_data(whole, settings, self._choices)
+        model = self._try_model(whole)
+        program = self._make_program(model, dealt.dataset)
+        loss_trials.check_holes(program.objective, dealt.dataset)
 
-        whole = self._read(read)
-        partition, dataset, shares = self._deal(whole)
-        steps = self._count_steps(dataset)
-        network, variables, outputs = self._try_model(model, whole)
-        loss = self._try_loss(outputs, dataset)
-        self._try_optimizer(optimizer, stepper, variables, schedule.value, steps)
-        if schedule.is_users:
-            with self._blame("schedule"):
-                check_factors(schedule.value, steps)
-                self._sign("schedule", digests.of_schedule(schedule.value, steps))
-        if scheme.is_users:
-            with self._blame("scheme"):
-                self._sign("scheme", digests.of_scheme(stepper, variables, settings.learning_rate))
-        trials.check_holes(network, loss, dataset)
-
-        labels = labels_for(outputs, dataset, self._record["outputs"])
+        labels = labels_for(model.outputs, dealt.dataset, model.size)
         if not labels:
-            _check_not_renumbered(dataset)
-        weights = self._fit_weights(weights, variables, outputs)
-        dataset = dataclasses.replace(dataset, classes=labels)
-        devices = [device.device_kind for device in sharding.mesh.devices]
-        facts = {"steps": steps, "data": dataset.facts(), "devices": devices}
+            dealing.check_not_renumbered(dealt.dataset)
+        dataset = dataclasses.replace(dealt.dataset, classes=labels)
+        record = {
+            **identity.environment(),
+            **self._record,
+            **({"shares": dealt.digest} if dealt.digest else {}),
+            "outputs": model.size,
+            "steps": program.rate.steps,
+            "data": dataset.facts(),
+            "devices": [device.device_kind for device in self._layout.mesh.devices],
+            "closes_last_round": True,
+        }
         return Plan(
             settings=settings,
-            record={**identity.environment(), **self._record, **facts, "closes_last_round": True},
-            steps=steps,
+            record=record,
             dataset=dataset,
-            partition=partition,
-            shares=shares,
-            network=network,
-            variables=variables,
-            weights=weights,
-            loss=loss,
-            stepper=stepper,
-            schedule=schedule.value,
-            sharding=sharding,
+            shares=dealt.shares,
+            is_uneven=dealt.is_uneven,
+            variables=model.variables,
+            given=fitting(self._given, model.variables, model.outputs),
+            program=program,
         )
 
-    def _choose(self, key: str, kind: type, example: str, default: Any = None) -> Choice:
-        setting = getattr(self._settings, key)
-        with self._blame(key):
-            choice = choose(default if setting is None else setting, key)
-            check_kind("it", choice.value, kind, example)
-        self._written[key] = choice.text
-        return choice
-
-    def _choose_stepper(self) -> tuple[Choice, Choice, Stepper]:
-        """The optimizer's function, the scheme, and both together."""
+    def _make_stepper(self) -> Stepper:
         settings = self._settings
-        with self._blame("optimizer"):
-            factory = choose_factory(settings.optimizer)
-            base = optimizers.scheduled(
-                factory.value, settings.learning_rate, settings.weight_decay
-            )
-        with self._blame("scheme"):
-            scheme = choose(settings.scheme)
-            stepper = Stepper(base, scheme.value, settings.workers, AXIS, settings.clients)
-        self._written.update(optimizer=factory.text, scheme=scheme.text)
-        return factory, scheme, stepper
+        with self._choices.blame("optimizer"):
+            base = scheduled(self._optimizer.value, settings.learning_rate, settings.weight_decay)
+        with self._choices.blame("scheme"):
+            return Stepper(base, self._scheme.value, settings.workers, clients=settings.clients)
 
-    def _choose_schedule(self) -> Choice:
-        with self._blame("schedule"):
-            choice = choose(self._settings.schedule, "schedule")
-            if callable(choice.value) and not isinstance(choice.value, type):
-                choice = choice._replace(value=FromFunction(choice.value), is_users=True)
-            check_kind("it", choice.value, Schedule, "cosine(warmup=0.05)")
-        self._written["schedule"] = choice.text
-        return choice
+    def _read_weights(self) -> Weights:
+        with self._choices.blame("init_from"):
+            weights = read_weights(self._settings.init_from)
+        text = f"weights {trees.fingerprint(weights)}" if weights else None
+        self._choices.written["init_from"] = text
+        return weights
 
-    def _read(self, read: Read) -> Dataset:
-        settings, written = self._settings, self._written
-        source = settings.dataset if isinstance(settings.dataset, Arrays) else written["dataset"]
-        dataset = read(source, written["data_dir"], settings.image_size, settings.context)
-        written["dataset"] = str(source)
-        for key in ("augment", "image_size"):
-            if getattr(settings, key):
-                _check_images(key, dataset)
-        if not (dataset.classes or settings.loss):
-            raise UsageError("the targets are not class labels, whole numbers from 0; set a loss")
-        if not (dataset.test.size or settings.validation):
-            raise UsageError(
-                f"dataset {source} has no test split with labels; add one, or set validation=0.1 "
-                "to evaluate on a tenth of the training data"
-            )
-        return dataset
-
-    def _deal(self, whole: Dataset) -> tuple[Partition, Dataset, list[np.ndarray]]:
-        """The partition, the data with any validation split in place, and the shares."""
-        settings, clients = self._settings, self._settings.clients or self._settings.workers
-        default = contiguous() if whole.is_text else iid()
-        partition, _, is_users = self._choose("partition", Partition, "iid()", default)
-        kept = whole.kept_for_training(settings.validation) if settings.validation else None
-        dataset = whole if kept is None else whole.validating(kept)
-        if clients > dataset.train.size:
-            key = "clients" if settings.clients else "workers"
-            raise UsageError(
-                f"{key}={clients} is more than the {dataset.train.size:,} training examples; "
-                "lower it"
-            )
-        # A user's partition may know the examples by their rows, so it is shown them all.
-        labels = jax.tree.leaves((whole if is_users else dataset).train.targets)[0]
-        with self._blame("partition"):
-            shares = deal(partition, labels, clients, settings.seed)
-            if is_users:
-                # Its text is the same on every seed, so that a report finds a run's siblings.
-                on_seed_0 = deal(partition, labels, clients, 0) if settings.seed else shares
-                self._sign("partition", digests.of_shares(on_seed_0))
-                self._record["shares"] = digests.of_shares(shares)
-                shares = shares if kept is None else among_kept(shares, kept)
-        return partition, dataset, shares
-
-    def _count_steps(self, dataset: Dataset) -> int:
+    def _make_program(self, model: _Tried, dataset: Dataset) -> Program:
         settings = self._settings
-        steps_per_epoch = dataset.train.size / (settings.workers * settings.batch_size)
+        sampler = Sampler(settings.batch_size * settings.accumulate, settings.augment)
+        steps = self._count_steps(dataset, sampler.examples)
+        rate = Rate(settings.learning_rate, self._schedule.value, steps)
+        loss = self._try_loss(model.outputs, dataset)
+        trainable = self._choose_trainable(model.variables["params"])
+        params = jax.eval_shape(lambda p: parted(p, trainable).params, model.variables["params"])
+        needs = self._try_optimizer(params, steps)
+        self._try_schedule(rate)
+        if self._scheme.is_users:
+            with self._choices.blame("scheme"):
+                variables = model.variables | {"params": params}
+                digest = digests.of_scheme(self._stepper, variables, rate.base, needs)
+                self._choices.sign("scheme", digest)
+        return Program(
+            objective=Objective(
+                model.network, loss, settings.precision, settings.accumulate, settings.clip_norm
+            ),
+            stepper=self._stepper,
+            sampler=sampler,
+            rate=rate,
+            layout=self._layout,
+            example=dataset.train.like(1).inputs,
+            trainable=trainable,
+            needs=needs,
+        )
+
+    def _count_steps(self, dataset: Dataset, examples: int) -> int:
+        """`examples` are those of one worker and step."""
+        settings = self._settings
+        steps_per_epoch = dataset.train.size / (settings.workers * examples)
         steps = settings.steps or max(1, math.ceil(round(settings.epochs * steps_per_epoch, 6)))
-        if steps * settings.batch_size >= 2**31:
+        if steps * examples >= 2**31:
             raise UsageError(
-                f"{steps:,} steps of batch_size={settings.batch_size} pass the limit of "
+                f"{steps:,} steps of {examples:,} examples pass the limit of "
                 "2**31 samples for each worker; lower steps, epochs or batch_size"
             )
         return steps
 
-    def _try_model(self, model: Choice, dataset: Dataset) -> tuple[Network, Tree, Tree]:
-        """The network, and the shapes of its variables and of a batch's outputs."""
+    def _try_model(self, dataset: Dataset) -> _Tried:
         settings = self._settings
-        with self._blame("loss" if settings.loss else "model"):
-            size = self._record["outputs"] = outputs_for(model.value, dataset, settings.loss)
-        network = Network.for_data(model.value, dataset.facts(), settings.image_size, size)
+        model: Choice = self._model
+        with self._choices.blame("loss" if settings.loss else "model"):
+            size = outputs_for(model.value, dataset, settings.loss)
         inputs = dataset.train.like(settings.batch_size).inputs
-        with self._blame("model"):
-            key, example = jax.eval_shape(jax.random.key, 0), dataset.train.like(1).inputs
-            variables = jax.eval_shape(network.init, key, example)
-            evaluation = trials.trace_model(network, variables, inputs, train=False)
+        with self._choices.blame("model"):
+            network = Network.for_data(model.value, dataset.facts(), settings.image_size, size)
+            variables = model_trials.variable_shapes(network, inputs)
+            evaluation = model_trials.trace_model(network, variables, inputs, train=False)
             if model.is_users:
-                trials.check_training(network, variables, inputs)
-                trials.check_evaluation(network, variables, evaluation, dataset)
+                model_trials.check_training(network, variables, inputs)
+                model_trials.check_evaluation(network, variables, evaluation, dataset.train)
                 training = digests.of_model(network, variables, inputs, settings.precision)
-                self._sign("model", combine([training, evaluation.digest]))
+                self._choices.sign("model", combine([training, evaluation.digest]))
                 self._record["inference"] = inference_record(inputs, evaluation.digest)
-        return network, variables, jax.eval_shape(trees.widen, evaluation.results[0])
+        outputs = jax.eval_shape(trees.widen, evaluation.results.outputs)
+        return _Tried(network, variables, outputs, size)
+
+    def _choose_trainable(self, params: Tree) -> list[bool]:
+        with self._choices.blame("trainable"):
+            trainable = trainable_leaves(self._settings.trainable, params)
+        text = None if all(trainable) else as_patterns(trainable, params)
+        self._choices.written["trainable"] = text
+        return trainable
 
     def _try_loss(self, outputs: Tree, dataset: Dataset) -> Loss:
-        own, targets = self._settings.loss, dataset.train.like(self._settings.batch_size).targets
-        loss = own or CrossEntropy(len(dataset.classes))
-        with self._blame("loss") if own else contextlib.nullcontext():
-            if own:
-                trials.check_loss(loss, outputs, targets)
-                trials.check_gradient(loss, outputs, targets)
-                self._sign("loss", digests.of_loss(loss, outputs, targets))
+        users = self._settings.loss
+        targets = dataset.train.like(self._settings.batch_size).targets
+        loss = users or CrossEntropy(len(dataset.classes))
+        with self._choices.blame("loss") if users else contextlib.nullcontext():
+            if users:
+                loss_trials.check_broadcasts(loss, outputs, targets)
+                loss_trials.check_gradient(loss, outputs, targets)
+                self._choices.sign("loss", digests.of_loss(loss, outputs, targets))
             jax.eval_shape(lambda *batch: scores(loss, *batch), outputs, targets)
         return loss
 
-    def _try_optimizer(
-        self, factory: Choice, stepper: Stepper, variables: Tree, schedule: Schedule, steps: int
-    ) -> None:
-        settings, stored = self._settings, variables["params"]
+    def _try_optimizer(self, stored: Tree, steps: int) -> tuple[str, ...]:
+        """Gives the keywords that its `update` needs."""
+        settings = self._settings
+        factory, _, is_users = self._optimizer
         params = jax.eval_shape(Leaves.of(stored).for_optimizer, stored)
-        is_asked, is_scheduled = "learning_rate" in settings.asked, schedule != constant()
-        with self._blame("optimizer"):
-            # One of optax's that is named has no masks, so a small stand-in is quicker to try.
-            tried = params if factory.is_users else {"kernel": jax.ShapeDtypeStruct((2, 2), "f4")}
-            optimizers.check_rate(factory.value, tried, is_asked, is_scheduled)
+        # One of optax's that is named has no masks, so a small stand-in is quicker to try.
+        tried = params if is_users else {"kernel": jax.ShapeDtypeStruct((2, 2), "float32")}
+        with self._choices.blame("optimizer"):
+            trial = optimizer_trials.Trial.of(factory, tried)
+            trial.check_rate(
+                is_asked="learning_rate" in settings.asked,
+                is_scheduled=self._schedule.value != constant(),
+            )
+            trial.check_scheme(self._scheme.value)
             if settings.weight_decay:
-                optimizers.check_decay(factory.value, params)
-            if factory.is_users:
-                optimizers.check_moves(factory.value(0.5), params, steps)
-                rate = settings.learning_rate
-                self._sign("optimizer", digests.of_optimizer(stepper.optimizer, params, rate))
+                trial.check_decay(params)
+            if is_users:
+                trial.check_moves(steps)
+                optimizer = self._stepper.optimizer
+                digest = digests.of_optimizer(
+                    optimizer, params, settings.learning_rate, trial.needs
+                )
+                self._choices.sign("optimizer", digest)
+        return trial.needs
 
-    def _fit_weights(self, weights: Weights, variables: Tree, outputs: Tree) -> Weights:
-        heads = {math.prod(leaf.shape[-1:]) for leaf in jax.tree.leaves(outputs)}
-        return fitting(weights, variables, heads | {1})
-
-    def _sign(self, key: str, digest: str) -> None:
-        self._written[key] += CODE + digest
-
-    @contextlib.contextmanager
-    def _blame(self, key: str) -> Iterator[None]:
-        """Quotes the key and its text in front of what was wrong with it."""
-        try:
-            yield
-        except Exception as error:  # the user's code can raise anything
-            text = getattr(self._settings, key)
-            quoted = f"={text[:120] + '...' * (len(text) > 120)!r}" if isinstance(text, str) else ""
-            cause = error if isinstance(error, UsageError) else describe_failure(error)
-            raise UsageError(f"{key}{quoted}: {cause}") from error
-
-
-def _check_images(key: str, dataset: Dataset) -> None:
-    """Refuses data on which the key `augment` or `image_size` would do something else."""
-    if getattr(dataset.train.inputs, "ndim", 0) != 4:
-        raise UsageError(f"{key} needs images, but examples have shape {dataset.shape}")
-    check_channels_last(key, dataset.shape)
-    sides = [targets.shape[1:3] for targets in jax.tree.leaves(dataset.train.targets)]
-    if key == "augment" and dataset.shape[:2] in sides:
-        raise UsageError(
-            "augment would crop and flip each image, and not its targets, which have a value for "
-            "each pixel; turn it off"
-        )
-
-
-def _check_not_renumbered(dataset: Dataset) -> None:
-    """For a model that gives no logit for each class, so that its targets may count as values."""
-    names = dataset.classes
-    if names and isinstance(names[0], int) and names != list(range(len(names))):
-        raise UsageError(
-            f"the labels from {names[0]} to {names[-1]} would reach the loss as the class numbers "
-            f"0 to {len(names) - 1}; to keep their values, load the arrays and use from_arrays"
-        )
-
-
-def _plain(value: Any) -> Any:
-    """As JSON can hold it. The text of an object replaces it later."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if callable(value):
-        return getattr(value, "__name__", type(value).__name__)
-    return value.item() if isinstance(value, np.generic) else value
+    def _try_schedule(self, rate: Rate) -> None:
+        with self._choices.blame("schedule"):
+            if self._schedule.is_users or isinstance(rate.schedule, by_step):
+                optimizer_trials.check_schedule(rate)
+            if self._schedule.is_users:
+                self._choices.sign("schedule", digests.of_schedule(rate.schedule, rate.steps))

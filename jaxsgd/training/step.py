@@ -1,29 +1,30 @@
 """The compiled program: batch, augmentation, gradient, local step and mixing, for many steps."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.stages import Wrapped
 
 from jaxsgd import trees
-from jaxsgd.data.batches import crop_and_flip
-from jaxsgd.data.dataset import Split
-from jaxsgd.placement import spread
-from jaxsgd.stepper import Held, State
+from jaxsgd.comm.placement import Axis, Function, Layout
+from jaxsgd.config.schedules import Rate
+from jaxsgd.kernels.rewrite import jit
+from jaxsgd.models.adapters.base import Variables, Weights, split_variables
+from jaxsgd.schemes.base import LocalProblem
 from jaxsgd.training import keys
-from jaxsgd.training.feed import Feed, rows_for
-from jaxsgd.training.finetuning import Weights, overlay
-from jaxsgd.training.network import split_variables
-from jaxsgd.training.objective import loss_and_gradient
-from jaxsgd.training.plan import AXIS, Plan
+from jaxsgd.training.feeds import Feed, Sampler
+from jaxsgd.training.finetuning import overlay
+from jaxsgd.training.freezing import Parted, parted
+from jaxsgd.training.objective import Objective, Situation, Slope
 from jaxsgd.training.precision import LASTING_OVERFLOW, LossScale, all_finite
+from jaxsgd.transform.stepper import Held, State, Stepper
 from jaxsgd.trees import Tree
-from jaxsgd.tuning.rewrite import jit, per_worker
-from jaxsgd.workers import Workers
 
 
 class Tally(NamedTuple):
@@ -33,12 +34,20 @@ class Tally(NamedTuple):
     steps: jax.Array
     diverged_at: jax.Array  # the step, or 0
 
+    def adding(self, loss: jax.Array, has_diverged: jax.Array, step: jax.Array) -> "Tally":
+        is_finite = jnp.isfinite(loss)
+        return Tally(
+            total=self.total + jnp.where(is_finite, loss, 0),
+            steps=self.steps + is_finite,
+            diverged_at=jnp.where((self.diverged_at == 0) & has_diverged, step, self.diverged_at),
+        )
 
-class Worker(NamedTuple):
-    """All that one worker carries from step to step."""
 
-    params: Tree
-    stats: Tree
+class Carry(NamedTuple):
+    """All that one worker carries from step to step. A stack has them along a leading axis."""
+
+    params: Tree  # with stand-ins for the frozen leaves
+    stats: Variables
     state: State
     tally: Tally
     loss_scale: LossScale | None
@@ -48,111 +57,157 @@ class Worker(NamedTuple):
     def held(self) -> Held:
         return Held(self.params, self.state, self.stats, self.client_size)
 
-    def holding(self, held: Held) -> "Worker":
+    def holding(self, held: Held) -> "Carry":
         return self._replace(params=held.params, state=held.state, stats=held.statistics)
 
 
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Program:
-    """The functions of a run.
+    """The functions of a run, which do not depend on its seed.
 
     Attributes:
-      first: from a seed and `plan.weights` to the first stack: a `Worker` with a leading axis.
-      advance: from a stack, a feed and a number of steps to the stack after them.
+      example: the shapes of a batch of one example's inputs.
+      trainable: for each parameter, whether it trains.
+      needs: the keywords that the optimizer's `update` needs, such as "value".
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.first = self.compile(self._first, None, quickly=True)
-        self.advance = self.compile(self._advance, (0, "device", None), donate_argnums=0)
+    objective: Objective
+    stepper: Stepper
+    sampler: Sampler
+    rate: Rate
+    layout: Layout
+    example: Tree
+    trainable: Sequence[bool]
+    needs: Sequence[str]
 
-        self._close = self.compile(self._closed, 0, quickly=True)
+    @functools.cached_property
+    def first(self) -> Wrapped:
+        """From a seed and the weights that are given, to the first stack."""
+        return self.compile(self._first, None, quickly=True)
 
-    def compile(self, function: Callable[..., Any], in_axes: Any, **options: Any) -> Any:
-        """One worker's function, for all workers."""
-        workers, devices = self.plan.settings.workers, self.plan.devices
-        everyone = spread(function, workers, axis_name=AXIS, devices=devices, in_axes=in_axes)
-        return jit(everyone, **options)
+    @functools.cached_property
+    def advance(self) -> Wrapped:
+        """From a stack, the frozen leaves, a feed and a number of steps, to the stack after."""
+        return self.compile(self._advance, (0, None, "device", None), donate_argnums=0)
 
-    def start(self) -> Worker:
-        return self.first(np.uint32(self.plan.settings.seed), self.plan.weights)
+    def first_shapes(self, seed: np.uint32, weights: Weights) -> Carry:
+        """With their shardings. Whatever the scheme's `init` refuses is refused here."""
+        return self.first.eval_shape(seed, weights)  # type: ignore[attr-defined]
 
-    def close(self, stack: Worker) -> Worker:
+    def frozen(self, seed: np.uint32, weights: Weights) -> Tree:
+        """One copy on each device. They follow from the arguments, so no checkpoint holds them."""
+        return None if all(self.trainable) else self._frozen(seed, weights)
+
+    def close(self, stack: Carry) -> Carry:
         """A copy in which the round under way has ended."""
-        scheme = self.plan.stepper.scheme
-        return self._close(stack) if scheme.owns("result") or scheme.owns("close") else stack
+        return self._close(stack) if self.stepper.scheme.closes_rounds else stack
 
-    def clear_tally(self, stack: Worker) -> Worker:
+    def compile(
+        self, function: Function, in_axes: Axis | Sequence[Axis], **options: Tree
+    ) -> Wrapped:
+        """One worker's function, for all workers."""
+        return jit(self.layout.spread(function, in_axes), **options)
+
+    def clear_tally(self, stack: Carry) -> Carry:
         def zeros(leaf: jax.Array) -> jax.Array:
             values = np.zeros(leaf.shape, leaf.dtype)
             return jax.make_array_from_callback(leaf.shape, leaf.sharding, values.__getitem__)
 
         return stack._replace(tally=jax.tree.map(zeros, stack.tally))
 
-    def _first(self, seed: jax.Array, weights: Weights) -> Worker:
-        plan = self.plan
-        sample = trees.zeros_like(plan.dataset.train.like(1).inputs)
-        variables = overlay(plan.network.init(keys.weights(seed), sample), weights)
-        params, stats = split_variables(variables)
-        tally = Tally(jnp.zeros((), float), jnp.int32(0), jnp.int32(0))
-        loss_scale = LossScale.first() if plan.settings.precision == "float16" else None
-        state = plan.stepper.init(params, seed)
-        return Worker(params, stats, state, tally, loss_scale, client_size=jnp.int32(1))
-
-    def _closed(self, worker: Worker) -> Worker:
-        return worker.holding(self.plan.stepper.close(worker.held))
-
-    def _advance(self, worker: Worker, feed: Feed, steps: jax.Array) -> Worker:
-        return lax.fori_loop(0, steps, lambda _, worker: self._step(worker, feed), worker)
-
-    def _step(self, worker: Worker, feed: Feed) -> Worker:
-        me, workers = self.plan.stepper.view(worker.held)
-        client = self.plan.stepper.scheme.client(me, workers)
-        step, seed = workers.step, worker.state.seed
-        batch = self.batch(feed, seed, client, workers)
-        gradient, loss, stats = self.gradient(worker, batch, keys.dropout(seed, client, step))
-
-        loss_scale, finite = worker.loss_scale, jnp.isfinite(loss)
-        diverged = ~finite
-        if loss_scale is not None:
-            # The worker still takes its step, so that it joins every collective.
-            fits = all_finite((gradient, loss, stats))
-            unused = trees.zeros_like(gradient), worker.stats
-            gradient, stats = trees.where(fits, (gradient, stats), unused)
-            loss_scale = loss_scale.adjusted(fits)
-            diverged = loss_scale.streak <= -LASTING_OVERFLOW
-        total, steps, diverged_at = worker.tally
-        diverged_at = jnp.where((diverged_at == 0) & diverged, step, diverged_at)
-        tally = Tally(total + jnp.where(finite, loss, 0), steps + finite, diverged_at)
-
-        stats, tally, loss_scale = trees.where(
-            self.plan.stepper.scheme.active(me, workers),
-            (stats, tally, loss_scale),
-            (worker.stats, worker.tally, worker.loss_scale),
+    def situation(self, carry: Carry, frozen: Tree, feed: Feed) -> tuple[Situation, jax.Array]:
+        """That of the next step, and the size of its client."""
+        me, workers = self.stepper.view(carry.held)
+        client = self.stepper.scheme.client(me, workers)
+        seed = carry.state.seed
+        situation = Situation(
+            frozen=frozen,
+            statistics=carry.stats,
+            batch=self.sampler.draw(feed, seed, client, workers),
+            key=keys.dropout(seed, client, workers.step),
+            loss_scale=1.0 if carry.loss_scale is None else carry.loss_scale.factor,
         )
-        worker = Worker(worker.params, stats, worker.state, tally, loss_scale, feed.size[client])
-        return self.update(worker, gradient)
+        return situation, feed.size[client]
 
-    def batch(self, feed: Feed, seed: jax.Array, client: jax.Array, workers: Workers) -> Split:
-        rows = rows_for(self.plan, seed, client, workers.step, feed.size)
-        batch = feed.draw(workers, client, rows)
-        if self.plan.settings.augment:
-            key = keys.augmentation(seed, client, workers.step)
-            return batch._replace(inputs=crop_and_flip(key, batch.inputs))
-        return batch
-
-    def gradient(self, worker: Worker, batch: Split, key: jax.Array) -> tuple[Tree, Any, Tree]:
-        """The gradient, the loss and the new statistics."""
-        plan = self.plan
-        factor = jnp.float32(1) if worker.loss_scale is None else worker.loss_scale.factor
-        differentiate = functools.partial(
-            loss_and_gradient, plan.network, plan.loss, precision=plan.settings.precision
-        )
-        gradient, *rest = per_worker(differentiate, worker.params, worker.stats, batch, key, factor)
-        # Fused with a sum over workers, the gradient would get fresh memory on every step.
-        return trees.scale(lax.optimization_barrier(gradient), 1 / factor), *rest
-
-    def update(self, worker: Worker, gradient: Tree) -> Worker:
+    def update(self, carry: Carry, slope: Slope, situation: Situation) -> Carry:
         """The optimizer's step and the scheme."""
-        plan = self.plan
-        rate = plan.settings.learning_rate * plan.schedule.factor(worker.state.step + 1, plan.steps)
-        return worker.holding(plan.stepper.step(worker.held, gradient, learning_rate=rate))
+        step = carry.state.step + 1
+        loss_scale = carry.loss_scale
+        has_diverged = ~jnp.isfinite(slope.loss)
+        if loss_scale is not None:
+            loss_scale = loss_scale.adjusted(all_finite(slope))
+            has_diverged = loss_scale.streak <= -LASTING_OVERFLOW
+            slope = _unless_overflown(slope, situation)
+
+        def grad_fn(params: Tree, *_: Tree) -> Tree:
+            other = self.objective.slope(params, situation)
+            return (other if loss_scale is None else _unless_overflown(other, situation)).gradient
+
+        def value_fn(params: Tree) -> jax.Array:
+            return self.objective.value(params, situation)
+
+        rate = self.rate.at(step)
+        offered = offer(slope.loss, slope.gradient, grad_fn, value_fn)
+        extra = {"learning_rate": rate, **{name: offered[name] for name in self.needs}}
+        held, was_active = self.stepper.step(
+            carry.held, slope.gradient, LocalProblem(rate, grad_fn), extra, slope.statistics
+        )
+        tally = carry.tally.adding(slope.loss, has_diverged, step)
+        return carry.holding(held)._replace(
+            tally=trees.where(was_active, tally, carry.tally),
+            loss_scale=trees.where(was_active, loss_scale, carry.loss_scale),
+        )
+
+    @functools.cached_property
+    def _close(self) -> Function:
+        def close(carry: Carry) -> Carry:
+            return carry.holding(self.stepper.close(carry.held, self.rate.at(carry.state.step)))
+
+        return self.compile(close, 0, quickly=True)
+
+    @functools.cached_property
+    def _frozen(self) -> Function:
+        def frozen(seed: jax.Array, weights: Weights) -> Tree:
+            parts, _ = self._variables(seed, weights)
+            return parts.frozen
+
+        return jit(frozen, quickly=True, out_shardings=self.layout.everywhere)
+
+    def _variables(self, seed: jax.Array, weights: Weights) -> tuple[Parted, Variables]:
+        fresh = self.objective.network.init(keys.weights(seed), trees.zeros_like(self.example))
+        params, statistics = split_variables(overlay(fresh, weights))
+        return parted(params, self.trainable), statistics
+
+    def _first(self, seed: jax.Array, weights: Weights) -> Carry:
+        parts, statistics = self._variables(seed, weights)
+        return Carry(
+            params=parts.params,
+            stats=statistics,
+            state=self.stepper.init(parts.params, seed),
+            tally=Tally(total=jnp.zeros((), float), steps=jnp.int32(0), diverged_at=jnp.int32(0)),
+            loss_scale=LossScale.first() if self.objective.precision == "float16" else None,
+            client_size=jnp.int32(1),
+        )
+
+    def _advance(self, carry: Carry, frozen: Tree, feed: Feed, steps: jax.Array) -> Carry:
+        def step(_: jax.Array, carry: Carry) -> Carry:
+            situation, client_size = self.situation(carry, frozen, feed)
+            slope = self.objective.slope(carry.params, situation)
+            return self.update(carry._replace(client_size=client_size), slope, situation)
+
+        return lax.fori_loop(0, steps, step, carry)
+
+
+def offer(
+    loss: jax.Array, gradient: Tree, grad_fn: Callable[..., Tree], value_fn: Callable[..., Tree]
+) -> dict[str, Tree]:
+    """By the keywords under which optax's optimizers take them."""
+    functions = {"grad_fn": grad_fn, "value_fn": value_fn, "obj_fn": value_fn}
+    return {"value": loss, "grad": gradient, **functions}
+
+
+def _unless_overflown(slope: Slope, situation: Situation) -> Slope:
+    """A worker that overflows still takes its step, so that it joins every collective."""
+    fits = all_finite(slope)
+    statistics = trees.where(fits, slope.statistics, situation.statistics)
+    return Slope(trees.masked(fits, slope.gradient), slope.loss, statistics)

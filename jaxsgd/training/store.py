@@ -8,14 +8,15 @@ from pathlib import Path
 
 import filelock
 
-from jaxsgd import identity, metrics, runs
+from jaxsgd.comm.placement import Layout
 from jaxsgd.errors import RunError, UsageError
 from jaxsgd.hosts import cluster, messages
-from jaxsgd.metrics import Row
-from jaxsgd.runs import DamagedFile, RunFolder
-from jaxsgd.training.checkpoints import Checkpoints, Damaged
-from jaxsgd.training.plan import Plan
-from jaxsgd.training.step import Worker
+from jaxsgd.runs import identity
+from jaxsgd.runs.checkpoints import Checkpoints, Damaged
+from jaxsgd.runs.folder import DamagedFile, RunFolder, folder_for
+from jaxsgd.runs.rows import Row, has_ended
+from jaxsgd.training.step import Carry
+from jaxsgd.training.supplies import Places
 
 Workdir = str | os.PathLike[str] | None
 
@@ -28,6 +29,7 @@ class Progress:
     rows: list[Row] = dataclasses.field(default_factory=list)
     elapsed: float = 0.0
     training_seconds: float = 0.0  # since the last row
+    places: Places = dataclasses.field(default_factory=dict)  # in the workers' own sources
 
 
 class Store:
@@ -37,12 +39,13 @@ class Store:
       saved_step: the newest step that all processes are known to hold, or 0.
     """
 
-    def __init__(self, plan: Plan, workdir: Workdir, name: str, same_code: bool) -> None:
-        self._steps, self._record, self._same_code = plan.steps, plan.record, same_code
-        self.folder = RunFolder(workdir or runs.folder_for(plan.record, Path("runs"), name))
-        self._checkpoints = Checkpoints(
-            self.folder.path / "checkpoints", plan.sharding, plan.settings.workers
-        )
+    def __init__(
+        self, record: identity.Record, layout: Layout, workdir: Workdir, name: str, same_code: bool
+    ) -> None:
+        self._record = record
+        self._same_code = same_code
+        self.folder = RunFolder(workdir or folder_for(record, Path("runs"), name))
+        self._checkpoints = Checkpoints(self.folder.path / "checkpoints", layout)
         self.saved_step = 0
 
     def check(self) -> None:
@@ -64,8 +67,8 @@ class Store:
     def finished_rows(self) -> list[Row] | None:
         """The rows of a run that has ended, if its files are whole. Checkpoints may be deleted."""
         deleted = not self._checkpoints.folder.exists()
-        rows = messages.share(self._whole_rows(deleted) if cluster.index() == 0 else None)[0]
-        if not metrics.has_ended(rows, self._steps):
+        rows, *_ = messages.share(self._whole_rows(deleted) if cluster.index() == 0 else None)
+        if not has_ended(rows, self._record["steps"]):
             return None
         saved = deleted or rows[-1]["step"] in self._checkpoints.steps()
         if not all(messages.share(saved and self._has_model(deleted))):
@@ -73,15 +76,15 @@ class Store:
         if cluster.index() == 0:
             self.folder.write_rows(rows)  # as they were, if an editor has added blank lines
         if self._same_code:
-            self.write_record(has_ended=True)
+            self.write_record(is_finished=True)
         return rows
 
-    def write_record(self, has_ended: bool) -> None:
+    def write_record(self, is_finished: bool) -> None:
         """In the newest format, and with the digests of this process's versions."""
         record = self._record
         if self.folder.has_run():
             stored = self.folder.record()
-            if has_ended:  # then its results stay as they were stored
+            if is_finished:  # then its results stay as they were stored
                 record = record | {key: stored[key] for key in ("closes_last_round", "devices")}
             is_current = stored["format_version"] == record["format_version"]
             if is_current and identity.identity(stored) == identity.identity(record):
@@ -116,7 +119,7 @@ class Store:
             self._checkpoints.folder.mkdir(exist_ok=True)
             yield
 
-    def resume(self, like: Worker, say: Callable[[str], None]) -> tuple[Worker, Progress] | None:
+    def resume(self, like: Carry, say: Callable[[str], None]) -> tuple[Carry, Progress] | None:
         """The newest checkpoint that every process holds undamaged, if the run has begun."""
         common = set.intersection(*map(set, messages.share(self._checkpoints.steps())))
         for step in sorted(common, reverse=True):
@@ -125,7 +128,8 @@ class Store:
                 stack, progress = self._checkpoints.read(step, like)
             except Damaged as error:
                 damage = str(error)
-            if damaged := [path for path in messages.share(damage) if path]:
+            damaged = [path for path in messages.share(damage) if path]
+            if damaged:
                 say(f"The checkpoint {damaged[0]} is damaged; trying an earlier one")
                 continue
             self.saved_step = step
@@ -140,7 +144,7 @@ class Store:
             )
         return None
 
-    def save(self, stack: Worker, progress: Progress) -> None:
+    def save(self, stack: Carry, progress: Progress) -> None:
         self._checkpoints.save(progress.step, stack, dataclasses.asdict(progress))
         messages.share(None)  # nothing older goes until all hold this one
         self._checkpoints.remove_before(self.saved_step)  # two stay, in case one is damaged

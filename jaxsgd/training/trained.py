@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,8 @@ import numpy as np
 from jaxsgd import trees
 from jaxsgd.data.npz import channels_last
 from jaxsgd.errors import UsageError
-from jaxsgd.training.network import Network, split_variables
+from jaxsgd.models.adapters.base import Model, Variables
+from jaxsgd.models.network import Network
 from jaxsgd.trees import Tree
 
 
@@ -22,17 +23,21 @@ class TrainedModel:
     """The result of a run. Call it on a batch of raw examples, like the data set's, for outputs.
 
     Attributes:
-      variables: the Flax variables of `module`: "params", and such as "batch_stats".
+      variables: its arrays as nested dicts: "params", and other collections such as "batch_stats".
       classes: the label that each logit stands for; empty if the targets were not labels.
     """
 
     network: Network
-    variables: Tree = dataclasses.field(repr=False)
+    variables: Variables = dataclasses.field(repr=False)
     classes: list[Any]
 
     @property
-    def module(self) -> nn.Module:
-        return self.network.module
+    def module(self) -> Model:
+        """The Linen module; or one of NNX or Equinox with the trained weights, in evaluation mode.
+
+        It takes inputs as they are after the data set's normalisation.
+        """
+        return self.network.adapter.module(self.variables)
 
     @property
     def params(self) -> Tree:
@@ -41,14 +46,15 @@ class TrainedModel:
     def __call__(self, inputs: Tree) -> Tree:
         if self.network.mean is not None:
             inputs = self._as_in_training(np.asarray(inputs))
-        return self._infer(*split_variables(self.variables), inputs)
+        return self._infer(self.variables, inputs)
 
     def predict(self, inputs: Tree) -> np.ndarray:
         """The most likely label of each example; after one-hot targets, its column."""
         logits = self(inputs)
         if getattr(logits, "ndim", 0) < 2 or logits.shape[-1] == 1:
             raise UsageError("this model gives no logit for each class; call it for its outputs")
-        if (failed := np.argwhere(np.isnan(logits))).size:
+        failed = np.argwhere(np.isnan(logits))
+        if failed.size:
             raise UsageError(
                 f"the outputs for example {failed[0, 0]} are NaN; look in it for NaN, "
                 "or for an id that the model has no embedding for"
@@ -57,7 +63,8 @@ class TrainedModel:
         return labels[logits[..., : len(labels)].argmax(-1)]
 
     def _as_in_training(self, inputs: np.ndarray) -> np.ndarray:
-        batch, (shape,) = channels_last(inputs), self.network.shapes
+        batch = channels_last(inputs)
+        (shape,) = self.network.shapes
         compared = slice(-1, None) if self.network.image_size else slice(None)
         if batch.ndim != 1 + len(shape) or batch.shape[1:][compared] != shape[compared]:
             raise UsageError(
@@ -80,7 +87,7 @@ class TrainedModel:
             )
 
     @functools.cached_property
-    def _infer(self) -> Any:
+    def _infer(self) -> Callable[[Variables, Tree], Tree]:
         return jax.jit(self.network.infer)
 
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxsgd import trees
-from jaxsgd.expressions import choose
+from jaxsgd.config.expressions import choose
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxsgd
-from jaxsgd import registry
+from jaxsgd.config import names
 from jaxsgd.testing import Problem, check_scheme
 from tests.support import reference
 from tests.support.running import WAYS, assert_close, flat, history, stack, step_function
@@ -18,9 +18,11 @@ every_scheme = pytest.mark.parametrize("text", SCHEMES)
 
 
 def test_the_table_has_every_scheme_topology_and_compressor():
-    families = registry.families()
-    names = [name for kind in ("schemes", "topologies", "compressors") for name in families[kind]]
-    assert set(names) - set(re.findall(r"(\w+)\(", " ".join(SCHEMES))) == set()
+    families = names.families()
+    kinds = ("schemes", "topologies", "compressors", "averages")
+    assert {name for kind in kinds for name in families[kind]} - set(
+        re.findall(r"(\w+)\(", " ".join(SCHEMES))
+    ) == set()
 
 
 @every_scheme
@@ -34,9 +36,7 @@ def test_it_agrees_with_a_numpy_loop(text, workers, float64):
     assert_close(flat(stack(tx.result(*seen[-1]), 1))[0], result, 1e-10)
 
 
-@pytest.mark.parametrize(
-    "text", [t for t in SCHEMES if any(map(build(t).owns, ("result", "close")))]
-)
+@pytest.mark.parametrize("text", [t for t in SCHEMES if build(t).closes_rounds])
 def test_a_run_that_is_closed_after_any_step_agrees_with_a_numpy_loop(text, float64):
     problem = Problem(5, np.float64)
     tx, seen = history(build(text, 5), problem, STEPS, optimizer_for(text))

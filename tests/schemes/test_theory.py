@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jaxsgd
-from jaxsgd.stepper import Held
 from jaxsgd.testing import Problem
+from jaxsgd.transform.stepper import Held
 from tests.support.running import assert_close, fed, final, history
 from tests.support.table import build
 
@@ -114,9 +114,9 @@ def test_fedprox_ends_at_its_weighted_mean():
 def test_scaffold_is_exact_with_sampled_clients(workers, devices):
     x, _, state = quadratic("scaffold(5)", workers=workers, devices=devices)
     assert abs(x[-1] - OPTIMUM).max() < 1e-9
-    assert_close(state.resting.T.ravel()[:8], A * (OPTIMUM - B), 1e-8)
+    assert_close(state.resting.control.T.ravel()[:8], A * (OPTIMUM - B), 1e-8)
     state = quadratic("scaffold(5)", 15, workers=workers, devices=devices)[2]
-    assert state.control[0] == pytest.approx(state.resting.sum() / 8)
+    assert state.control[0] == pytest.approx(state.resting.control.sum() / 8)
 
 
 def test_cohorts_are_uniform_without_replacement_and_last_a_round():
@@ -199,7 +199,7 @@ def test_relay_is_slowed_by_its_delays(tree, pace):
 
 def test_an_elastic_pull_keeps_the_sum():
     params, state = fed(jaxsgd.elastic(2), -START[None].repeat(2, 0))
-    assert_close(state.scheme[1, 0] + params[1].sum(0), 2 * START.sum(0), 1e-12)
+    assert_close(state.scheme.model[1, 0] + params[1].sum(0), 2 * START.sum(0), 1e-12)
 
 
 def test_sparta_keeps_the_mean_and_shrinks_disagreement_by_its_fraction():

@@ -178,10 +178,64 @@ def with_feedback(compress):
     return send
 
 
-def compressed_allreduce(send):
+def median(rows):
+    return np.broadcast_to(np.median(rows, axis=0), rows.shape)
+
+
+def trimmed(rows):
+    middle = np.sort(rows, axis=0)[1:-1] if len(rows) > 2 else rows
+    return np.broadcast_to(middle.mean(0), rows.shape)
+
+
+def compressed_allreduce(send, average=mean):
     def rule(s):
         q = send(s, s.gradient())
-        s.x = s.x + s.update(s.rounded(mean(q)))
+        s.x = s.x + s.update(s.rounded(average(q)))
+
+    return rule
+
+
+def compressed_local_sgd(every, start, send):
+    def rule(s):
+        (allreduce if s.t <= start else local)(s)
+        z = s.kept("z", s.start)
+        if s.t <= start:
+            z[:] = s.x
+        elif s.ends(every):
+            z -= mean(send(s, z - s.x))
+            s.x = z.copy()
+
+    return rule
+
+
+def compressed_elastic(every, send):
+    def rule(s):
+        local(s)
+        z = s.kept("z", s.start)
+        if s.ends(every):
+            offset = s.x - z
+            s.x = s.x - 0.9 / s.n * offset
+            z += 0.9 * mean(send(s, offset))
+        s.result = z[0]
+
+    return rule
+
+
+def rounds(every, send, average=mean, control=None):
+    """FedAvg, or with a compressor for the controls, SCAFFOLD."""
+
+    def rule(s):
+        z, c, c_i, total = s.kept("z", s.start), s.kept("c"), s.kept("c_i"), s.kept("total")
+        total += s.gradient()
+        s.x = s.x + s.update(s.gradient() - c_i + c)
+        if s.ends(every):
+            z -= average(send(s, z - s.x))
+            if control:
+                q = control(s, total / ((s.t - 1) % every + 1) - c_i)
+                c_i += q
+                c += mean(q)
+            s.x, s.m, total[:] = z.copy(), 0 * s.m, 0
+        s.result = z[0]
 
     return rule
 
@@ -204,7 +258,7 @@ def partial_average(*buckets):
     return rule
 
 
-def parameter_server(every=1, pull=True, periods=None):
+def parameter_server(every=1, pull=True, periods=None, compress=lambda s, v: v):
     def rule(s):
         period = np.array(periods or [1] * s.n)
         z, base = s.kept("z", s.start), s.kept("base", s.start)
@@ -213,7 +267,10 @@ def parameter_server(every=1, pull=True, periods=None):
         s.x[idle], s.m[idle] = x[idle], m[idle]
 
         def push(pushers):
-            z[:] += (s.x - base)[pushers].sum(0) / s.n
+            v = s.x - base + s.kept("e")
+            q = compress(s, v)
+            s.kept("e")[pushers] = (v - q)[pushers]
+            z[:] += q[pushers].sum(0) / s.n
             if pull:
                 s.x[pushers] = z[pushers]
             base[pushers], s.result = s.x[pushers], z[0]

@@ -41,6 +41,8 @@ RUNS = {
         "optimizer": clipped,
         "scheme": "allreduce(top_k(0.5))",
     },
+    "elastic": {**_COMMON, "scheme": "chain(gossip(ring()), elastic(every=3))"},
+    "fedadam": {**_COMMON, "scheme": "fedavg(3, adam(0.01, eps=1e-3))", "clients": 5},
     "text": {**_COMMON, "dataset": "book.txt", "context": 8, "model": "transformer(8, 1, 2)"},
     "finished": {**_COMMON, "scheme": "fedavg(every=5)"},
 }

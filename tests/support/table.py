@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxsgd.expressions import choose
+from jaxsgd.config.expressions import choose
 from tests.support import reference as ref
 from tests.support import reference_field as field
 
+TOP = ref.with_feedback(ref.top_k(0.2))
 SCHEMES = {
     "local()": ref.local,
     "allreduce()": ref.allreduce,
@@ -67,6 +68,17 @@ SCHEMES = {
     ),
     "fedavg(every=3, prox=0.5)": field.federated(3, prox=0.5),
     "scaffold(every=2)": field.federated(2, scaffold=True),
+    "allreduce(average=median())": ref.compressed_allreduce(lambda s, v: v, ref.median),
+    "allreduce(sign(), trimmed_mean(TRIM))": ref.compressed_allreduce(
+        ref.with_feedback(field.sign), ref.trimmed
+    ),
+    "local_sgd(3, start=1, compressor=top_k(0.2))": ref.compressed_local_sgd(3, 1, TOP),
+    "elastic(2, compressor=top_k(0.2))": ref.compressed_elastic(2, TOP),
+    "fedavg(3, compressor=top_k(0.2), average=median())": ref.rounds(3, TOP, ref.median),
+    "scaffold(2, compressor=top_k(0.2))": ref.rounds(2, TOP, control=ref.top_k(0.2)),
+    "parameter_server(2, periods=PERIODS, compressor=top_k(0.2))": lambda s: ref.parameter_server(
+        2, periods=periods(s.n), compress=ref.top_k(0.2)
+    )(s),
     "sparta(0.2)": field.sparta(0.2),
     "demo(k=3, chunk=5)": field.demo(3, 5),
 }
@@ -96,6 +108,7 @@ def build(text, workers=4):
     """The scheme, with the arguments that depend on the number of workers filled in."""
     arguments = {
         "PERIODS": periods(workers),
+        "TRIM": min(1, (workers - 1) // 2),
         "GROUPS": min(2, workers),
         "MATRIX": field.path(np.eye(workers), 0).tolist(),
         "EDGES": field.directed(workers),

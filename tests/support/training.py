@@ -1,9 +1,10 @@
 """Short runs of the trainer."""
 
 import flax.linen as nn
+import jax
 
 import jaxsgd
-from jaxsgd.config import Settings
+from jaxsgd.config.settings import Settings
 from jaxsgd.training.console import Console
 from jaxsgd.training.planning import make_plan
 
@@ -34,6 +35,14 @@ def train(workdir, **changes):
 def plan_for(**changes):
     """All that a run checks before it compiles anything."""
     return make_plan(Settings.from_config({**TINY, **changes}))
+
+
+def stepping(**changes):
+    """The first stack, and a function that advances one."""
+    plan = plan_for(**changes)
+    first, frozen = jax.device_get(plan.start())
+    feed = plan.supply().sample()
+    return first, lambda stack, n: jax.device_get(plan.program.advance(stack, frozen, feed, n))
 
 
 def untimed(rows):

@@ -5,11 +5,9 @@ from orbax.checkpoint import v1 as ocp
 from PIL import Image
 
 from jaxsgd import trees
-from jaxsgd.config import Settings
+from jaxsgd.config.settings import Settings
 from jaxsgd.data.sources import read_dataset
-from jaxsgd.training.feed import supply_for
 from jaxsgd.training.planning import make_plan
-from jaxsgd.training.step import Program
 from tests.support.running import assert_close
 from tests.support.training import TINY, train, untimed
 
@@ -28,8 +26,7 @@ def test_sampled_clients_give_one_result_on_any_devices_and_learn(scheme, tmp_pa
 def test_clients_cost_fedavg_no_state():
     def sizes(clients):
         plan = make_plan(Settings(**{**TINY, "scheme": "fedavg(2)"}, clients=clients))
-        state = Program(plan).first.eval_shape(np.uint32(0), {})
-        return trees.nbytes(state), supply_for(plan).nbytes
+        return trees.nbytes(plan.program.first_shapes(*plan.origin)), plan.supply().nbytes
 
     assert sizes(1400) == sizes(5)
 

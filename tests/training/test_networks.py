@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxsgd
-from jaxsgd.training.network import split_variables
+from jaxsgd.models.adapters.base import split_variables
 from tests.support.running import assert_close
 from tests.support.training import plan_for, train
 
@@ -64,10 +64,11 @@ def test_both_modes_work_under_the_usual_names(name, tmp_path):
     loaded = jaxsgd.load(tmp_path, model=FLAGGED[name]()).model
     images = np.random.default_rng(0).integers(17, size=(5, 8, 8, 1))
     assert_close(loaded(images[:1]), trained(images)[:1])
-    params, stats = split_variables(jax.device_put(trained.variables))
+    variables = jax.device_put(trained.variables)
+    _, stats = split_variables(variables)
     assert all((leaf != leaf.round()).all() for leaf in jax.tree.leaves(stats)[1::2])
     outputs = [
-        trained.network.apply(params, stats, np.float32(images), jax.random.key(seed), True)[0]
+        trained.network.apply(variables, np.float32(images), jax.random.key(seed), True)[0]
         for seed in (0, 1)
     ]
     assert not np.allclose(*outputs)

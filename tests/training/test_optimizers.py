@@ -8,9 +8,10 @@ import optax
 import pytest
 
 import jaxsgd
-from jaxsgd import registry
-from jaxsgd.expressions import choose_factory
-from jaxsgd.training.optimizers import check_rate, scheduled
+from jaxsgd.config import names
+from jaxsgd.config.expressions import choose_factory
+from jaxsgd.config.optimizers import scheduled
+from jaxsgd.training.trials.optimizer import Trial, stand_ins
 from tests.support.running import assert_close
 from tests.support.training import plan_for
 
@@ -47,22 +48,24 @@ def test_piecewise_changes_after_the_step():
     assert_close(factors, np.array([1, 0.15, 0.15, 0.025]))
 
 
-@pytest.mark.parametrize("name", registry.families()["optimizers"])
+@pytest.mark.parametrize("name", names.families()["optimizers"])
 def test_every_listed_optimizer_follows_a_schedule_as_optax_does_or_is_refused(name):
     factory = choose_factory("noisy_sgd(key=0)" if name == "noisy_sgd" else name).value
-    check_rate(factory, PARAMS, is_asked=True, is_scheduled=False)
+    trial = Trial.of(factory, PARAMS)
+    trial.check_rate(is_asked=True, is_scheduled=False)
     if name == "rprop":
         with pytest.raises(jaxsgd.UsageError, match="would not follow the schedule"):
-            check_rate(factory, PARAMS, is_asked=True, is_scheduled=True)
+            trial.check_rate(is_asked=True, is_scheduled=True)
         return
-    check_rate(factory, PARAMS, is_asked=True, is_scheduled=True)
+    trial.check_rate(is_asked=True, is_scheduled=True)
     rates = jnp.array([0.1, 0.02, 0.05])
 
     def after_three_steps(optimizer, tell):
         def step(carried, rate):
             params, state = carried
             gradient = jax.tree.map(lambda x: jnp.sin(9 * x + rate), params)
-            updates, state = optimizer.update(gradient, state, params, **tell(rate))
+            extra = stand_ins(trial.needs, gradient, params) | tell(rate)
+            updates, state = optimizer.update(gradient, state, params, **extra)
             return (optax.apply_updates(params, updates), state), None
 
         return jax.lax.scan(step, (PARAMS, optimizer.init(PARAMS)), rates)[0][0]

@@ -10,7 +10,7 @@ import pytest
 
 import jaxsgd
 from jaxsgd.data.sources import read_dataset
-from jaxsgd.training import feed
+from jaxsgd.training import supplies
 from tests.support.running import assert_close
 from tests.support.training import Crash, crash_at, plan_for, train, untimed
 
@@ -148,9 +148,9 @@ def test_data_too_large_for_the_devices_is_streamed_with_the_same_result(
         **changes,
     }
     resident = train(tmp_path / "a", **settings)
-    monkeypatch.setattr(feed, "room", lambda plan: 1000)
-    monkeypatch.setattr(feed, "BLOCK_BYTES", 3 * 16 * 68 - 1000)
-    monkeypatch.setattr(feed.Resident, "feeds", None)
+    monkeypatch.setattr("jaxsgd.training.plan.room", lambda layout: 1000)
+    monkeypatch.setattr(supplies, "BLOCK_BYTES", 3 * 16 * 68 - 1000)
+    monkeypatch.setattr(supplies.Resident, "servings", None)
     streamed = train(tmp_path / "b", **settings)
     jax.tree.map(np.testing.assert_array_equal, streamed.model.variables, resident.model.variables)
     assert_close(untimed(streamed.metrics), untimed(resident.metrics), 1e-6)

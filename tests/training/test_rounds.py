@@ -73,7 +73,11 @@ def test_statistics_are_weighted_as_the_parameters_are(workers, tmp_path):
     )
     mean = 0.0
     for round, steps in enumerate([2, 2, 2, 1]):
-        cohort = np.asarray(scheme.cohort(round, jaxsgd.Workers(workers, clients=5)))
+
+        def client(step=2 * round + 1):
+            return scheme.client(None, jaxsgd.Workers(workers, step=step, clients=5))
+
+        cohort = np.asarray(jax.vmap(client, axis_name="workers", axis_size=workers)())
         own = LEVELS[cohort] + (mean - LEVELS[cohort]) * 0.5**steps
         mean = np.average(own, weights=SIZES[cohort])
     assert_close(model.variables["batch_stats"]["BatchNorm_0"]["mean"], np.array([mean]))

@@ -8,24 +8,12 @@ import pytest
 
 import jaxsgd
 from jaxsgd.cli import main
-from jaxsgd.config import Settings
 from jaxsgd.data.sources import read_dataset
 from jaxsgd.training import profiling
-from jaxsgd.training.feed import supply_for
-from jaxsgd.training.planning import make_plan
 from jaxsgd.training.precision import all_finite
-from jaxsgd.training.step import Program
 from jaxsgd.trees import flatten
 from tests.support.running import assert_close, flat
-from tests.support.training import TINY, Noisy, train
-
-
-def start(**changes):
-    """The first stack, and a function that advances one."""
-    plan = make_plan(Settings(**{**TINY, **changes}))
-    program, (feed, _) = Program(plan), next(supply_for(plan).feeds(0, 1))
-    first = jax.device_get(program.start())
-    return first, lambda stack, steps: jax.device_get(program.advance(stack, feed, steps))
+from tests.support.training import Noisy, stepping, train
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -38,7 +26,7 @@ def test_half_precision_follows_float32_and_keeps_float32_parameters(precision, 
 
 
 def test_a_worker_that_overflows_sends_zeros_and_lowers_only_its_own_scale():
-    stack, advance = start(precision="float16", scheme="allreduce(top_k(0.5))")
+    stack, advance = stepping(precision="float16", scheme="allreduce(top_k(0.5))")
     factors = np.float32([2**24, 4, 4, 4])
     after = advance(stack._replace(loss_scale=stack.loss_scale._replace(factor=factors)), 1)
     assert after.loss_scale.factor.tolist() == [2**23, 4, 4, 4]
@@ -60,7 +48,7 @@ def test_lasting_overflow_is_divergence(tmp_path):
 
 
 def test_an_idle_worker_keeps_its_statistics():
-    stack, advance = start(model=Noisy(), scheme="parameter_server(periods=(1, 1, 3, 1))")
+    stack, advance = stepping(model=Noisy(), scheme="parameter_server(periods=(1, 1, 3, 1))")
     changed = (flat(advance(stack, 2).stats) != flat(stack.stats)).any(1)
     assert changed.tolist() == [True, True, False, True]
 
@@ -84,7 +72,7 @@ class Recorder(nn.Module):
 
 
 def test_dropout_differs_by_worker_and_step_and_images_are_resized():
-    stack, advance = start(model=Recorder(), image_size=16)
+    stack, advance = stepping(model=Recorder(), image_size=16)
     seen = [advance(stack, steps).stats["seen"] for steps in (1, 2)]
     assert len({mask.tobytes() for step in seen for mask in step["mask"]}) == 8
     data = read_dataset("digits")
@@ -122,7 +110,7 @@ def test_profile_divides_a_step_and_saves_a_trace(tmp_path, capsys, monkeypatch)
     monkeypatch.setattr(profiling, "time", types.SimpleNamespace(perf_counter=clock))
     monkeypatch.setattr(profiling, "_SECONDS", 1e-4)
     config = {"model": Slow(), "scheme": Talkative(), "workers": 2, "devices": 1}
-    monkeypatch.setattr("jaxsgd.cli.read_config", lambda name: config)
+    monkeypatch.setattr("jaxsgd.cli.commands.read_config", lambda name: config)
     assert main(["--config=slow", f"--workdir={tmp_path}", "--profile"]) == 0
     output = capsys.readouterr().out
     shares = {line.split()[0]: line.split()[-1] for line in output.splitlines() if "%" in line}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxsgd
-from jaxsgd.training import checkpoints
+from jaxsgd.runs import checkpoints
 from tests.support.processes import command, finish, outcomes, rows, started, wait_for
 from tests.support.training import TINY, Crash, crash_at, files, train, untimed
 

@@ -1,0 +1,1 @@
+"""How the workers' messages are combined. `base` has the interface."""

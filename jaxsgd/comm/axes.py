@@ -1,0 +1,174 @@
+"""The named axes that hold the workers, and collectives across them."""
+
+import dataclasses
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxsgd import trees
+from jaxsgd.comm import wire
+from jaxsgd.comm.placement import device_axis, slot_axis
+from jaxsgd.errors import UsageError
+from jaxsgd.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """Worker i sits in slot i % slots of device i // slots. Only what leaves a device is sent.
+
+    A user's own `pmap` or `shard_map` axis is the devices, and a `vmap` axis the slots.
+    """
+
+    device_name: Hashable
+    devices: int
+    slot_name: Hashable | None = None
+    slots: int = 1
+
+    @classmethod
+    def find(cls, name: Hashable, workers: int) -> "Axes":
+        """The axes that the caller is being traced under."""
+        if _size(device_axis(name)):  # under `spread`
+            devices = _size(device_axis(name))
+            axes = cls(device_axis(name), devices, slot_axis(name), _size(slot_axis(name)))
+        elif _is_vmapped(name):
+            axes = cls(device_name=None, devices=1, slot_name=name, slots=_size(name))
+        elif _size(name):
+            axes = cls(device_name=name, devices=_size(name))
+        else:
+            raise UsageError(
+                f"no axis is named {name!r} here; call this under pmap, shard_map, vmap or "
+                "jaxsgd.spread, and give the same axis_name to both"
+            )
+        found = axes.devices * axes.slots
+        if found != workers:
+            raise UsageError(
+                f"workers={workers}, but the axis {name!r} holds {found}; set workers={found}, "
+                "or use jaxsgd.spread to put several workers on each device"
+            )
+        return axes
+
+    @property
+    def index(self) -> jax.Array:
+        return self._device * self.slots + self._slot
+
+    def sum(self, tree: Tree) -> Tree:
+        return self._total(trees.cast_like(self._sum_on_device(tree), tree))
+
+    def mean(self, tree: Tree) -> Tree:
+        """Only means are rounded to 16 bits: a sum could overflow, and a share of one vanish."""
+        means = jax.tree.map(lambda total: total / self.slots, self._sum_on_device(tree))
+        means = trees.cast_like(means, tree)
+        return means if self.devices == 1 else wire.total(means, self.device_name, self.devices)
+
+    def broadcast(self, tree: Tree, source: jax.Array | int, *index: jax.Array) -> Tree:
+        """Worker `source`'s tree at `index`. Both may be vectors, for a stack of results."""
+        rows = jax.tree.map(lambda block: block[source % self.slots, *index], self._blocks(tree))
+        here = self._device == source // self.slots
+        masked = jax.vmap(trees.masked) if jnp.ndim(source) else trees.masked
+        return self._total(masked(here, rows))
+
+    def gather(self, tree: Tree) -> Tree:
+        blocks = self._blocks(tree)
+        if self.devices == 1:
+            return blocks
+        return jax.tree.map(
+            lambda stack, leaf: stack.reshape(self.devices * self.slots, *leaf.shape),
+            wire.gather(blocks, self.device_name),
+            tree,
+        )
+
+    def permute(self, tree: Tree, sources: np.ndarray, needed: np.ndarray | bool) -> Tree:
+        if self.slots == 1 < self.devices:
+            pairs = [(int(source), target) for target, source in enumerate(sources)]
+            return wire.permute(tree, self.device_name, pairs)
+        blocks = self._blocks(tree)
+        sources = np.where(needed, sources, np.arange(len(sources)))
+        device, slot = np.divmod(sources.reshape(self.devices, self.slots), self.slots)
+        hops = (device - np.arange(self.devices)[:, None]) % self.devices
+        result = _rows(blocks, self._mine(slot)[self._slot])
+        for hop in np.unique(hops[hops > 0]):
+            wanted = hops == hop
+            arrived = self._fetch(blocks, int(hop), slot, wanted)
+            result = trees.where(self._mine(wanted)[self._slot], arrived, result)
+        return result
+
+    def _fetch(self, blocks: Tree, hop: int, slot: np.ndarray, wanted: np.ndarray) -> Tree:
+        """For each wanted worker, the row `slot` of the device `hop` further on."""
+        first = np.argsort(~wanted, axis=1, kind="stable")[:, : wanted.sum(1).max()]
+        outgoing = np.roll(np.take_along_axis(slot, first, axis=1), hop, axis=0)
+        pairs = [((d + hop) % self.devices, d) for d in range(self.devices) if wanted[d].any()]
+        arrived = wire.permute(_rows(blocks, self._mine(outgoing)), self.device_name, pairs)
+        return _rows(arrived, self._mine(np.maximum(wanted.cumsum(1) - 1, 0))[self._slot])
+
+    def _mine(self, table: np.ndarray) -> jax.Array:
+        """This device's row of a table."""
+        return jnp.asarray(table)[self._device]
+
+    @property
+    def _device(self) -> jax.Array:
+        return jnp.int32(0) if self.device_name is None else lax.axis_index(self.device_name)
+
+    @property
+    def _slot(self) -> jax.Array | int:
+        return 0 if self.slots == 1 else lax.axis_index(self.slot_name)
+
+    def _blocks(self, tree: Tree) -> Tree:
+        """The values of all workers on this device. This moves nothing."""
+        if self.slots == 1:
+            return jax.tree.map(lambda leaf: leaf[None], tree)
+        return lax.all_gather(tree, self.slot_name)
+
+    def _sum_on_device(self, tree: Tree) -> Tree:
+        wide = trees.widen(tree)
+        return wide if self.slots == 1 else lax.psum(wide, self.slot_name)
+
+    def _total(self, tree: Tree) -> Tree:
+        return tree if self.devices == 1 else wire.total(tree, self.device_name)
+
+
+def _rows(blocks: Tree, index: jax.Array) -> Tree:
+    return jax.tree.map(lambda block: block.at[index].get(mode="promise_in_bounds"), blocks)
+
+
+def _is_vmapped(name: Hashable) -> bool:
+    """Whether it is the axis of a `vmap`. Those of `shard_map` and `pmap` belong to a mesh."""
+    names = set(name) if isinstance(name, tuple) else {name}
+    return _size(name) > 0 and names.isdisjoint(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def _size(name: Hashable) -> int:
+    try:
+        return int(lax.axis_size(name))
+    except NameError:
+        return 0
+
+
+def varying_axes(tree: Tree) -> frozenset[Hashable]:
+    """The `shard_map` axes along which JAX knows that some leaf differs."""
+    leaves = jax.tree.leaves(tree)
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
+
+
+def vary(tree: Tree, axes: frozenset[Hashable]) -> Tree:
+    """Marks each leaf as a worker's own: under `shard_map`, branches and loops compare this."""
+
+    def mark(leaf: jax.Array) -> jax.Array:
+        missing = tuple(axes - varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree)
+
+
+def agreed(value: ArrayLike, axis_name: Hashable) -> jax.Array:
+    """Tells the `vmap` over workers, and no other, that all of them hold the same value.
+
+    Otherwise it would turn a `cond` on that value into a `select`, and both branches would run.
+    """
+    for name in (slot_axis(axis_name), axis_name):
+        if name is not None and _is_vmapped(name):
+            return lax.all_gather(jnp.asarray(value), name)[0]
+    return jnp.asarray(value)

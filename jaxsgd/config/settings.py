@@ -1,0 +1,144 @@
+"""The settings of a run: their defaults and their checks."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from ml_collections import ConfigDict
+
+from jaxsgd.data.arrays import Arrays
+from jaxsgd.data.iterators import Iterators
+from jaxsgd.errors import UsageError, check_choice, check_number, check_whole, unknown
+
+Config: TypeAlias = ConfigDict | Mapping
+
+
+def _key(default: Any, kind: type, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "meaning": meaning})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A checked config. Keys of kind `object` take a Python object, or a call written as text."""
+
+    dataset: Any = _key("digits", object, "a name, tfds:NAME, an image folder, .npz or text")
+    data_dir: Any = _key(None, object, "where a named data set is read from, or downloaded to")
+    partition: Any = _key(None, object, "unset: iid(), or contiguous() for text")
+    augment: bool = _key(False, bool, "crop and flip training images at random")
+    image_size: int | None = _key(None, int, "resize images to this height and width")
+    context: int = _key(64, int, "for text: the bytes in an example")
+    validation: float = _key(0.0, float, "hold out this share of the training data, to evaluate on")
+    stream: bool | None = _key(None, bool, "feed batches ahead; unset: if the data is too large")
+    model: Any = _key("mlp()", object, "its input shape and classes come from the data")
+    init_from: Any = _key(None, object, "first weights: a run's folder, or Flax variables")
+    trainable: Any = _key(None, object, "the leaves that train, such as Dense_2/*; unset: all")
+    loss: Any = _key(None, object, "a function of outputs and targets; unset: cross-entropy")
+    workers: int = _key(8, int, "the number of replicas")
+    clients: int | None = _key(None, int, "the population that a federated scheme samples from")
+    devices: int | None = _key(None, int, "unset: the best number that divides workers")
+    batch_size: int = _key(32, int, "examples in each worker's batch")
+    accumulate: int = _key(1, int, "batches in each step; nothing is sent between them")
+    epochs: float = _key(10.0, float, "passes over the training data, by all workers together")
+    steps: int | None = _key(None, int, "when set, wins over epochs")
+    optimizer: Any = _key("sgd(momentum=0.9)", object, "an optax optimizer, without its rate")
+    learning_rate: float = _key(0.05, float, "the rate that the schedule multiplies")
+    schedule: Any = _key("constant()", object, "how the rate changes; ours, or optax's")
+    weight_decay: float = _key(0.0, float, "skips biases and normalisation parameters")
+    clip_norm: float | None = _key(None, float, "clips each worker's gradient by its global norm")
+    scheme: Any = _key("allreduce()", object, "what workers exchange, and when")
+    precision: str = _key("float32", str, "or bfloat16, or float16; parameters stay float32")
+    eval_every: int | None = _key(None, int, "in steps; unset: each epoch, or 20 times if fewer")
+    eval_workers: bool = _key(False, bool, "also test each worker's own model")
+    checkpoint_every: int | None = _key(None, int, "in steps; unset: about once a minute")
+    callback: Any = _key(None, object, "given each row and the model; returning True ends the run")
+    seed: int = _key(0, int, "decides the first weights, the batches and all else")
+    asked: frozenset[str] = frozenset()  # no key: those that the config sets, even to a default
+
+    def __post_init__(self) -> None:
+        for key in KEYS.values():
+            value = getattr(self, key.name)
+            if value is None and key.default is None:
+                continue
+            if key.metadata["kind"] is int:
+                check_whole(key.name, value, least=0 if key.name == "seed" else 1)
+            if key.metadata["kind"] is bool:
+                check_choice(key.name, value, True, False)
+        check_number("epochs", self.epochs, "(0, inf)")
+        check_number("learning_rate", self.learning_rate, "[0, inf)")
+        check_number("weight_decay", self.weight_decay, "[0, inf)")
+        if self.clip_norm is not None:
+            check_number("clip_norm", self.clip_norm, "(0, inf)")
+        check_choice("precision", self.precision, "float32", "bfloat16", "float16")
+        check_number("validation", self.validation, "[0, 1)")
+        sources = str | os.PathLike | Arrays | Iterators
+        self._check_kind("dataset", sources, "a name, a path, from_arrays or from_iterators")
+        self._check_kind("data_dir", str | os.PathLike | None, "a path")
+        for name in ("loss", "callback"):
+            self._check_kind(
+                name, Callable | None, "a function, set in a config file or from Python"
+            )
+
+    def _check_kind(self, name: str, kinds: Any, wanted: str) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, kinds):
+            raise UsageError(f"{name} must be {wanted}, not {value!r:.80}")
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Settings":
+        if not isinstance(config, Config):
+            raise UsageError(f"a config is like jaxsgd.default_config(), not {config!r}")
+        for name in config:
+            if name not in KEYS:
+                raise unknown("key", name, KEYS)
+        return cls(**dict(config.items()), asked=frozenset(assigned(config)))
+
+
+KEYS = {key.name: key for key in dataclasses.fields(Settings) if key.metadata}
+
+
+class _Config(ConfigDict):
+    """Keeps values as they are given, for the checks above, and remembers which were set."""
+
+    def __init__(self) -> None:
+        defaults = {name: key.default for name, key in KEYS.items()}
+        super().__init__(defaults, type_safe=False, convert_dict=False)
+        self.__dict__["_assigned"] = set()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.__dict__.get("_assigned", set()).add(key)
+        super().__setitem__(key, value)
+        if isinstance(value, str):  # it has been made a plain one, without its registered names
+            self._fields[key] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For copies and pickles, which would otherwise set every key."""
+        return _Config, (), None, None, iter(assigned(self).items())
+
+    def copy_and_resolve_references(self, visit_map: Any = None) -> ConfigDict:
+        return copy.copy(self)
+
+
+def default_config() -> ConfigDict:
+    """Every key with its default, for a config file's `get_config()` to override.
+
+    Example:
+      >>> config = default_config()
+      >>> config.workers = 16
+      >>> config.scheme
+      'allreduce()'
+    """
+    return _Config()
+
+
+def assigned(config: Config) -> dict[str, Any]:
+    """The keys that somebody has set, even if to their defaults."""
+    keys = config.__dict__["_assigned"] if isinstance(config, _Config) else config
+    return {key: config[key] for key in config if key in keys}
+
+
+def overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base | changes`, where new `epochs` are not left without effect by inherited `steps`."""
+    unset = {"steps": None} if "epochs" in changes else {}
+    return base | unset | changes

@@ -1,0 +1,80 @@
+"""Equinox, whose modules take one example at a time."""
+
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jaxsgd import trees
+from jaxsgd.models.adapters.base import (
+    Applied,
+    Model,
+    Stateful,
+    Variables,
+    as_variables,
+    by_path,
+    split_variables,
+)
+from jaxsgd.models.adapters.modes import arguments, flags_among
+from jaxsgd.trees import Tree
+
+
+class Equinox(Stateful):
+    def __init__(self, module: Model, build: Callable[[jax.Array], Model] | None) -> None:
+        super().__init__(module, build)
+        model, self._state = _with_state(module)
+        self._arrays, self._static = eqx.partition(model, eqx.is_array)
+        self._has_state = bool(jax.tree.leaves(self._state))
+        layers = jax.tree.leaves(model, is_leaf=_is_batch_norm)
+        self._batch_axis = next((x.axis_name for x in layers if _is_batch_norm(x)), "batch")
+
+    def variables_of(self, module: Model) -> Variables:
+        model, state = _with_state(module)
+        return as_variables(trees.named(eqx.filter(model, eqx.is_array)), trees.named(state))
+
+    def apply(self, variables: Variables, inputs: Tree, key: jax.Array, train: bool) -> Applied:
+        """Images go in with their channels first, unless the module takes them as they are."""
+        try:
+            return self._apply(variables, inputs, key, train)
+        except (TypeError, ValueError):
+            if getattr(inputs, "ndim", 0) != 4:
+                raise
+        return self._apply(variables, jnp.moveaxis(inputs, 3, 1), key, train)
+
+    def module(self, variables: Variables) -> Model:
+        model, state = self._merged(jax.tree.map(jnp.asarray, variables), train=False)
+        return (model, state) if self._has_state else model
+
+    def _apply(self, variables: Variables, inputs: Tree, key: jax.Array, train: bool) -> Applied:
+        model, state = self._merged(variables, train)
+        names = arguments(model)
+        call = functools.partial(model, **flags_among(names, train))
+
+        def on_example(example: Tree, key: jax.Array) -> tuple[Tree, Tree]:
+            keywords = {"key": key} if "key" in names else {}
+            if not self._has_state:
+                return call(example, **keywords), state
+            if "state" in names:
+                return call(example, state=state, **keywords)
+            return call(example, state, **keywords)
+
+        keys = jax.random.split(key, len(jax.tree.leaves(inputs)[0]))
+        on_batch = jax.vmap(on_example, out_axes=(0, None), axis_name=self._batch_axis)
+        outputs, new_state = on_batch(inputs, keys)
+        _, statistics = split_variables(self.variables_of((model, new_state)))
+        return Applied(outputs, statistics)
+
+    def _merged(self, variables: Variables, train: bool) -> tuple[Model, Tree]:
+        arrays = trees.refilled(self._arrays, by_path(variables, "params"))
+        model = eqx.nn.inference_mode(eqx.combine(arrays, self._static), value=not train)
+        return model, trees.refilled(self._state, by_path(variables, "state"))
+
+
+def _with_state(module: Model) -> tuple[Model, Tree]:
+    return module if isinstance(module, tuple) else eqx.nn.make_with_state(lambda: module)()
+
+
+def _is_batch_norm(node: object) -> bool:
+    return isinstance(node, eqx.nn.BatchNorm)

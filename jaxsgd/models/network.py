@@ -1,0 +1,83 @@
+"""A model together with the preparation of its inputs."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from jaxsgd import trees
+from jaxsgd.errors import UsageError
+from jaxsgd.kernels.rewrite import tuned
+from jaxsgd.models.adapters import adapt
+from jaxsgd.models.adapters.base import Adapter, Applied, Model, Variables, split_variables
+from jaxsgd.models.base import Classifier
+from jaxsgd.trees import Tree
+
+Outputs = int | list[int] | None  # what one of our models is given as `classes`, as JSON has it
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Network:
+    """Maps raw examples to the model's outputs."""
+
+    adapter: Adapter
+    shapes: list[tuple[int, ...]]  # of each array in one example's inputs
+    mean: list[float] | None
+    deviation: list[float] | None
+    image_size: int | None
+
+    @classmethod
+    def for_data(
+        cls, model: Model, facts: Mapping[str, Tree], image_size: int | None, outputs: Outputs
+    ) -> "Network":
+        if awaits_outputs(model):
+            model = model.clone(classes=tuple(outputs) if isinstance(outputs, list) else outputs)
+        return cls(
+            adapter=adapt(model),
+            shapes=list(map(tuple, facts["shapes"])),
+            mean=facts["mean"],
+            deviation=facts["deviation"],
+            image_size=image_size,
+        )
+
+    @property
+    def input_values(self) -> int:
+        """The size of one prepared example."""
+        if self.image_size:
+            return self.image_size**2 * self.shapes[0][-1]
+        return sum(map(math.prod, self.shapes))
+
+    def init(self, key: jax.Array, inputs: Tree) -> Variables:
+        variables = self.adapter.init(key, self.prepare(inputs))
+        if "params" not in variables:
+            raise UsageError("it has no parameters to train")
+        return variables
+
+    def infer(self, variables: Variables, inputs: Tree) -> Tree:
+        return self.apply(variables, self.prepare(inputs), jax.random.key(0), train=False).outputs
+
+    def prepare(self, x: Tree) -> Tree:
+        if self.mean is not None:
+            x = (x - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
+        if self.image_size:
+            shape = len(x), self.image_size, self.image_size, x.shape[3]
+            x = jax.image.resize(x, shape, "linear")
+        return x
+
+    def apply(self, variables: Variables, prepared: Tree, key: jax.Array, train: bool) -> Applied:
+        """As the adapter does it, but by the fast layers."""
+        params, statistics = split_variables(variables)
+
+        def apply(params: Tree, x: Tree) -> Applied:
+            outputs, changed = self.adapter.apply({"params": params, **statistics}, x, key, train)
+            kept = {name: changed[name] for name in statistics}
+            return Applied(outputs, trees.cast_like(kept, statistics))
+
+        return tuned(apply, params, prepared)
+
+
+def awaits_outputs(model: Model) -> bool:
+    """Whether it is one of ours, and leaves the shape of its outputs to the data."""
+    return isinstance(model, Classifier) and model.classes is None

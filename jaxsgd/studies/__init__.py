@@ -1,0 +1,1 @@
+"""Comparing runs: training the entries of a study, and reporting on them."""

@@ -1,0 +1,132 @@
+"""From settings to the data of a run, and each client's share of it."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsgd.config.settings import Settings
+from jaxsgd.data.arrays import Arrays
+from jaxsgd.data.dataset import Dataset
+from jaxsgd.data.iterators import Iterators
+from jaxsgd.data.partitions import Partition, among_kept, contiguous, deal, full, iid
+from jaxsgd.data.sources import read_dataset
+from jaxsgd.errors import UsageError, check_channels_last, check_kind
+from jaxsgd.runs.folder import stored_texts
+from jaxsgd.runs.traces import OPAQUE
+from jaxsgd.training.choices import Choices
+from jaxsgd.training.trials import digests
+
+Read = Callable[[str | Arrays, str | None, int | None, int], Dataset]  # as `read_dataset`
+
+
+class Dealt(NamedTuple):
+    dataset: Dataset  # with any validation split in place
+    shares: list[np.ndarray]
+    is_uneven: bool = False
+    digest: str | None = None  # of the shares, if a user's partition has dealt them
+
+
+def reader_for(home: str | os.PathLike[str] | None) -> Read:
+    """Reads data as the runs in that workdir have, so that they resume and can be compared."""
+
+    def read(source: str | Arrays, data_dir: str | None, size: int | None, context: int) -> Dataset:
+        dataset = read_dataset(source, data_dir, size, context)
+        stored = dataset.untidied and stored_texts(Path(home or "runs").expanduser())
+        if not dataset.untidied or not stored or dataset.fingerprint in stored:
+            return dataset
+        untidied = dataset.untidied()
+        return untidied if untidied.fingerprint in stored else dataset
+
+    return read
+
+
+def read_data(settings: Settings, choices: Choices, read: Read) -> Dataset:
+    source = settings.dataset
+    if isinstance(source, Iterators):
+        dataset = _read_iterators(source, settings, choices)
+    else:
+        source = source if isinstance(source, Arrays) else os.fspath(source)
+        dataset = read(source, choices.written["data_dir"], settings.image_size, settings.context)
+    choices.written["dataset"] = str(source)
+    for key in ("augment", "image_size"):
+        if getattr(settings, key):
+            _check_images(key, dataset)
+    if not (dataset.classes or settings.loss):
+        raise UsageError("the targets are not class labels, whole numbers from 0; set a loss")
+    if not (dataset.test.size or settings.validation):
+        raise UsageError(
+            f"dataset {source} has no test split with labels; add one, or set validation=0.1 "
+            "to evaluate on a tenth of the training data"
+        )
+    return dataset
+
+
+def deal_data(whole: Dataset, settings: Settings, choices: Choices) -> Dealt:
+    if isinstance(settings.dataset, Iterators):
+        return Dealt(whole, shares=[])
+    clients = settings.clients or settings.workers
+    partition = choices.choose("partition", default=contiguous() if whole.is_text else iid())
+    kept = whole.kept_for_training(settings.validation) if settings.validation else None
+    dataset = whole if kept is None else whole.validating(kept)
+    if clients > dataset.train.size:
+        key = "clients" if settings.clients else "workers"
+        raise UsageError(
+            f"{key}={clients} is more than the {dataset.train.size:,} training examples; lower it"
+        )
+    # A user's partition may know the examples by their rows, so it is shown them all.
+    labels = jax.tree.leaves((whole if partition.is_users else dataset).train.targets)[0]
+    with choices.blame("partition"):
+        check_kind("it", partition.value, Partition, "iid()")
+        shares = deal(partition.value, labels, clients, settings.seed)
+        is_uneven = not isinstance(partition.value, iid | full)
+        if not partition.is_users:
+            return Dealt(dataset, shares, is_uneven)
+        # Its text is the same on every seed, so that a report finds a run's siblings.
+        on_seed_0 = deal(partition.value, labels, clients, 0) if settings.seed else shares
+        choices.sign("partition", digests.of_shares(on_seed_0))
+        remaining = shares if kept is None else among_kept(shares, kept)
+        return Dealt(dataset, remaining, is_uneven, digests.of_shares(shares))
+
+
+def check_not_renumbered(dataset: Dataset) -> None:
+    """For a model that gives no logit for each class, so that its targets may count as values."""
+    names = dataset.classes
+    if names and isinstance(names[0], int) and names != list(range(len(names))):
+        raise UsageError(
+            f"the labels from {names[0]} to {names[-1]} would reach the loss as the class numbers "
+            f"0 to {len(names) - 1}; to keep their values, load the arrays and use from_arrays"
+        )
+
+
+def _read_iterators(source: Iterators, settings: Settings, choices: Choices) -> Dataset:
+    for key in ("partition", "validation", "clients"):
+        if getattr(settings, key):
+            raise UsageError(
+                f"{key} needs examples that jaxsgd can deal, and with from_iterators each worker "
+                "has its own source; leave it out, or use from_arrays"
+            )
+    if not settings.steps:
+        raise UsageError("the length of an epoch is unknown with from_iterators; set steps")
+    with choices.blame("dataset"):
+        dataset = source.read(settings.workers)
+    if dataset.is_repeatable:
+        return dataset
+    return dataclasses.replace(dataset, fingerprint=dataset.fingerprint + OPAQUE)
+
+
+def _check_images(key: str, dataset: Dataset) -> None:
+    """Refuses data on which the key `augment` or `image_size` would do something else."""
+    if getattr(dataset.train.inputs, "ndim", 0) != 4:
+        raise UsageError(f"{key} needs images, but examples have shape {dataset.shape}")
+    check_channels_last(key, dataset.shape)
+    sides = [targets.shape[1:3] for targets in jax.tree.leaves(dataset.train.targets)]
+    if key == "augment" and dataset.shape[:2] in sides:
+        raise UsageError(
+            "augment would crop and flip each image, and not its targets, which have a value for "
+            "each pixel; turn it off"
+        )

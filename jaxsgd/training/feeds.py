@@ -1,0 +1,56 @@
+"""Training examples on a device, and drawing a worker's batch from them."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+
+from jaxsgd.comm.workers import Workers
+from jaxsgd.data.batches import batch_rows, crop_and_flip
+from jaxsgd.data.dataset import Split
+from jaxsgd.training import keys
+from jaxsgd.trees import Tree
+
+
+class Shares(NamedTuple):
+    """All that a device's clients have: client c has `size[c]` rows, from row `start[c]`."""
+
+    examples: Split
+    start: Tree
+    size: Tree
+
+    def draw(self, workers: Workers, client: jax.Array, rows: jax.Array) -> Split:
+        return self.examples.take(self.start[client] + rows)
+
+
+class Block(NamedTuple):
+    """The batches of a device's workers for some steps, as (slot, step, example, ...)."""
+
+    examples: Split
+    size: Tree
+
+    def draw(self, workers: Workers, client: jax.Array, rows: jax.Array) -> Split:
+        slots, steps = jax.tree.leaves(self.examples)[0].shape[:2]
+        return self.examples.take((workers.index % slots, (workers.step - 1) % steps))
+
+
+Feed = Shares | Block
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """A batch is a function of the seed, the client and the step."""
+
+    examples: int  # that a worker takes on each step
+    augment: bool
+
+    def rows(self, seed: jax.Array, client: jax.Array, step: jax.Array, size: Tree) -> jax.Array:
+        """The positions in a client's share. `size` has that of each share."""
+        return batch_rows(keys.order(seed, client), step, self.examples, size[client])
+
+    def draw(self, feed: Feed, seed: jax.Array, client: jax.Array, workers: Workers) -> Split:
+        batch = feed.draw(workers, client, self.rows(seed, client, workers.step, feed.size))
+        if not self.augment:
+            return batch
+        key = keys.augmentation(seed, client, workers.step)
+        return batch._replace(inputs=crop_and_flip(key, batch.inputs))

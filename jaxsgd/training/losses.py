@@ -1,0 +1,49 @@
+"""A loss, and what is measured beside it."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsgd import trees
+from jaxsgd.errors import UsageError
+from jaxsgd.trees import Tree
+
+Scores = dict[str, jax.Array]
+Loss = Callable[[Tree, Tree], jax.Array | tuple[jax.Array, Scores]]
+
+
+def scores(loss: Loss, outputs: Tree, targets: Tree) -> Scores:
+    """The loss and its extra metrics, each with one value for each example."""
+    returned = loss(trees.widen(outputs), targets)
+    examples = len(jax.tree.leaves(targets)[0])
+    value, extra = returned if isinstance(returned, tuple) else (returned, {})
+    named = {**extra, "loss": value}
+    for name, values in named.items():
+        if jnp.shape(values)[:1] != (examples,) or jnp.iscomplexobj(values):
+            raise UsageError(
+                f"it must give a real {name!r} for each of {examples} examples, not "
+                f"{jax.typeof(values).str_short()}; leave out the mean over the batch"
+            )
+    wide = {name: x.astype(jnp.promote_types(x.dtype, jnp.float32)) for name, x in named.items()}
+    return {name: values.reshape(examples, -1).mean(1) for name, values in wide.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossEntropy:
+    """The default loss, with accuracy beside it."""
+
+    classes: int
+
+    def __call__(self, logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, Scores]:
+        if getattr(logits, "shape", ())[:-1] != labels.shape or logits.shape[-1] < self.classes:
+            raise UsageError(
+                f"the model must give logits of shape {(*labels.shape, self.classes)} for this "
+                f"data, not {jax.tree.map(jnp.shape, logits)}; text needs transformer(), and "
+                "one-hot or other rows of targets need a loss"
+            )
+        labels = labels.astype(jnp.int32)
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return loss, {"accuracy": logits.argmax(-1) == labels}

@@ -1,0 +1,171 @@
+"""Getting training examples to the devices: all at once, or some steps ahead."""
+
+import abc
+import concurrent.futures
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsgd import trees
+from jaxsgd.comm.placement import Layout
+from jaxsgd.comm.workers import Workers
+from jaxsgd.data.dataset import Split
+from jaxsgd.data.reader import SavedPlace
+from jaxsgd.training.feeds import Block, Feed, Sampler, Shares
+from jaxsgd.transform.stepper import Stepper
+
+BLOCK_BYTES = 2**26  # of examples that are fed to a device at a time
+
+Places = dict[str, SavedPlace]  # by worker
+
+
+class Serving(NamedTuple):
+    feed: Feed
+    steps: int  # that it serves
+
+
+class Supply(abc.ABC):
+    nbytes: int  # on each device
+
+    @abc.abstractmethod
+    def servings(self, done: int, steps: int) -> Iterator[Serving]:
+        """For the `steps` steps after `done`."""
+
+    def sample(self) -> Feed:
+        """A feed to compile for."""
+        return next(self.servings(0, 1)).feed
+
+    def places(self, done: int) -> Places:
+        """What a checkpoint must hold for this host, where batches do not follow from the step."""
+        return {}
+
+    def resume(self, done: int, places: Places, say: Callable[[str], None]) -> None:  # noqa: B027
+        """Goes back to what `places` gave."""
+
+
+class Arrangement(NamedTuple):
+    """The rows that some clients need, and where each client's begin."""
+
+    rows: np.ndarray
+    start: np.ndarray
+
+    @classmethod
+    def of(cls, shares: list[np.ndarray], clients: np.ndarray) -> "Arrangement":
+        """A share that several have in common stands once."""
+        distinct = {id(shares[client]): shares[client] for client in clients}
+        ends = np.cumsum([len(share) for share in distinct.values()])
+        start_of = dict(zip(distinct, [0, *ends[:-1]], strict=True))
+        start = np.array([start_of.get(id(share), 0) for share in shares], np.int32)
+        return cls(np.concatenate(list(distinct.values())), start)
+
+
+class Resident(Supply):
+    """Each device holds the examples of its own workers, and no others."""
+
+    def __init__(self, train: Split, shares: list[np.ndarray], layout: Layout) -> None:
+        self._train = train
+        self._sizes = _sizes(shares)
+        self._layout = layout
+        clients = np.arange(len(shares))
+        if len(clients) > layout.workers:  # any worker may play any client
+            self._arrangements = [Arrangement.of(shares, clients)] * layout.devices
+        else:
+            groups = np.split(clients, layout.devices)
+            self._arrangements = [Arrangement.of(shares, group) for group in groups]
+        self._longest = max(len(arrangement.rows) for arrangement in self._arrangements)
+        self.nbytes = self._longest * trees.nbytes(train.take(0))
+
+    def servings(self, done: int, steps: int) -> Iterator[Serving]:
+        yield Serving(self._shares, steps)
+
+    @functools.cached_property
+    def _shares(self) -> Shares:
+        def on_device(device: int) -> Shares:
+            rows, start = self._arrangements[device]
+            return Shares(self._train.take(np.resize(rows, self._longest)), start, self._sizes)
+
+        return self._layout.place(on_device)
+
+
+class Ahead(Supply):
+    """While the devices train on one block of steps, a thread reads the next."""
+
+    def __init__(self, bytes_a_step: int, most_steps: int) -> None:
+        self.block_steps = int(np.clip(BLOCK_BYTES // bytes_a_step, 1, most_steps))
+        self.nbytes = 2 * self.block_steps * bytes_a_step
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._blocks: dict[int, concurrent.futures.Future[Block]] = {}
+
+    @abc.abstractmethod
+    def reading(self, number: int) -> Callable[[], Block]:
+        """What the thread must do for that block."""
+
+    def servings(self, done: int, steps: int) -> Iterator[Serving]:
+        while steps:
+            number, used = divmod(done, self.block_steps)
+            self._blocks = {
+                n: self._blocks.get(n) or self._thread.submit(self.reading(n))
+                for n in (number, number + 1)
+            }
+            served = min(steps, self.block_steps - used)
+            yield Serving(self._blocks[number].result(), served)
+            done += served
+            steps -= served
+
+
+class Streamed(Ahead):
+    """The batches that `Resident` would give, for data that does not fit on the devices."""
+
+    def __init__(
+        self,
+        train: Split,
+        shares: list[np.ndarray],
+        layout: Layout,
+        *,
+        sampler: Sampler,
+        stepper: Stepper,
+        seed: int,
+        steps: int,
+    ) -> None:
+        bytes_a_step = trees.nbytes(train.take(0)) * sampler.examples * layout.slots
+        super().__init__(bytes_a_step, most_steps=min(steps, 256))
+        self._train = train
+        self._sizes = _sizes(shares)
+        self._arrangement = Arrangement.of(shares, np.arange(len(shares)))
+        self._layout = layout
+        self._sampler = sampler
+        self._stepper = stepper
+        self._seed = np.uint32(seed)
+        self._positions = jax.jit(self._find_positions)
+
+    def reading(self, number: int) -> Callable[[], Block]:
+        rows, start = self._arrangement
+        positions = self._positions(self._seed, number * self.block_steps, start, self._sizes)
+        pieces = np.split(rows[np.asarray(positions)], self._layout.devices)
+
+        def on_device(device: int) -> Block:
+            return Block(self._train.take(pieces[device]), self._sizes)
+
+        return functools.partial(self._layout.place, on_device)
+
+    def _find_positions(
+        self, seed: jax.Array, done: int, start: jax.Array, size: jax.Array
+    ) -> jax.Array:
+        """As the compiled step would draw them. A scheme's clients follow from the step alone."""
+        count = self._layout.workers
+
+        def one(step: jax.Array) -> jax.Array:
+            workers = Workers(count, step=step, seed=seed, clients=len(size))
+            client = self._stepper.scheme.client(self._stepper.blank(), workers)
+            return start[client] + self._sampler.rows(seed, client, step, size)
+
+        steps = done + 1 + jnp.arange(self.block_steps, dtype=jnp.int32)
+        return jax.vmap(lambda: jax.lax.map(one, steps), axis_name="workers", axis_size=count)()
+
+
+def _sizes(shares: list[np.ndarray]) -> np.ndarray:
+    return np.array([len(share) for share in shares], np.int32)

@@ -1,0 +1,1 @@
+"""An optax optimizer and a scheme, as one optax transformation."""

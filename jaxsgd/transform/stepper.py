@@ -1,0 +1,278 @@
+"""One worker's step: the phases of a scheme around the base optimizer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jaxsgd import trees
+from jaxsgd.comm.axes import vary, varying_axes
+from jaxsgd.comm.traffic import Traffic
+from jaxsgd.comm.workers import Workers
+from jaxsgd.errors import UsageError, check_kind, check_whole
+from jaxsgd.leaves import Leaves
+from jaxsgd.schemes.base import LocalProblem, Replica, Scheme
+from jaxsgd.schemes.momentum import Momentum
+from jaxsgd.topologies.base import check_connected
+from jaxsgd.transform.trainable import Trainable, trainable_leaves
+from jaxsgd.trees import Flag, Tree
+
+Extra = Mapping[str, Tree]  # the keywords for the base optimizer's `update`
+
+
+class State(NamedTuple):
+    """One worker's state."""
+
+    step: jax.Array  # the number of steps done
+    seed: jax.Array
+    optimizer: optax.OptState
+    scheme: Tree
+    traffic: Traffic
+
+
+class Held(NamedTuple):
+    """What one worker holds between steps, in the types that the user chose."""
+
+    params: Tree
+    state: State
+    statistics: Tree = None
+    client_size: ArrayLike | None = 1
+
+
+class Stepped(NamedTuple):
+    held: Held
+    was_active: Flag
+
+
+class Summary(NamedTuple):
+    """What a stack of workers comes to."""
+
+    params: Tree  # of the trained model
+    statistics: Tree
+    figures: dict[str, jax.Array]  # the scheme's, for each worker
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    """A base optimizer and a scheme, for a number of workers."""
+
+    optimizer: optax.GradientTransformationExtraArgs
+    scheme: Scheme
+    size: int
+    axis_name: Hashable = "workers"
+    clients: int | None = None
+    trainable: Trainable = None
+
+    def __post_init__(self) -> None:
+        check_kind("scheme", self.scheme, Scheme, "gossip(ring())")
+        check_whole("workers", self.size)
+        if self.clients not in (None, self.size):
+            check_whole(f"with {self.size} workers, clients", self.clients, least=self.size)
+            if not self.scheme.samples_clients:
+                raise UsageError(
+                    f"clients={self.clients} needs a scheme that samples them: fedavg or scaffold"
+                )
+        self.scheme.check(self.size)
+        check_connected(self.scheme.links(self.size), self.size)
+
+    def leaves(self, params: Tree) -> Leaves:
+        return Leaves.of(params, trainable_leaves(self.trainable, params))
+
+    def init(self, params: Tree, seed: ArrayLike) -> State:
+        params = jax.tree.map(jnp.asarray, params)
+        leaves = self.leaves(params)
+        if all(kind is None for kind in leaves.kinds):
+            raise UsageError("the parameters hold no floating-point number, so none can be trained")
+        state = State(
+            step=jnp.int32(0),
+            seed=jnp.asarray(seed, jnp.uint32),
+            optimizer=self.optimizer.init(leaves.for_optimizer(params)),
+            scheme=(),
+            traffic=Traffic.zero(self.size),
+        )
+        remembered = self.scheme.init(self._replica(Held(params, state)), self.workers(state, 0))
+        # Copies, because a buffer that the parameters share could not be donated twice.
+        state = state._replace(scheme=jax.tree.map(jnp.array, remembered))
+        return vary(state, varying_axes(params))
+
+    def workers(self, state: State, step: ArrayLike) -> Workers:
+        return Workers(
+            self.size,
+            self.axis_name,
+            step=step,
+            seed=state.seed,
+            traffic=state.traffic,
+            clients=self.clients,
+        )
+
+    def view(self, held: Held) -> tuple[Replica, Workers]:
+        """What the scheme sees at the start of the next step."""
+        return self._replica(held), self.workers(held.state, held.state.step + 1)
+
+    def step(
+        self,
+        held: Held,
+        gradient: Tree,
+        problem: LocalProblem,
+        extra: Extra,
+        statistics: Tree = None,
+    ) -> Stepped:
+        """`statistics` are those after this step's batch. An idle worker keeps its old ones."""
+        scheme = self.scheme
+        leaves = self.leaves(held.params)
+        me, workers = self.view(held)
+        is_active = scheme.active(me, workers)
+
+        def gradient_at(params: Tree) -> Tree:
+            assert problem.grad_fn is not None
+            gradient = leaves.for_scheme(problem.grad_fn(leaves.stored(params, held.params)))
+            return workers.varying(trees.masked(is_active, gradient))
+
+        wide_gradient = leaves.for_scheme(gradient)
+        _check_not_summed(wide_gradient, me.params, workers)
+        held = held._replace(statistics=trees.where(is_active, statistics, held.statistics))
+        me = me.replace(
+            gradient=trees.masked(is_active, wide_gradient),
+            statistics=Leaves.of(held.statistics).for_scheme(held.statistics),
+            problem=LocalProblem(problem.learning_rate, problem.grad_fn and gradient_at),
+        )
+        me = workers.varying(me)
+        workers.widened.note((me.params, me.gradient), (held.params, gradient))
+
+        me = self._optimize(me, workers, held.params, extra, is_active)
+        me = scheme.before_update(me, workers)
+        me = me.replace(params=workers.varying(trees.add(me.params, me.update)))
+        workers.widened.note(me.params, held.params)
+        me = scheme.after_update(me, workers)
+        return Stepped(self._held(me, workers, held, held.state.step + 1), is_active)
+
+    def close(self, held: Held, learning_rate: ArrayLike | None) -> Held:
+        """Ends the round that the last step left open, if there is one."""
+        me = self._replica(held)
+        workers = self.workers(held.state, held.state.step)
+        zeros = trees.zeros_like(me.params)
+        problem = LocalProblem(learning_rate, grad_fn=trees.zeros_like)
+        me = workers.varying(me.replace(gradient=zeros, update=zeros, problem=problem))
+        workers.widened.note(me.params, held.params)
+        return self._held(self.scheme.close(me, workers), workers, held, held.state.step)
+
+    def sum_up(self, stack: Held) -> Summary:
+        def report(held: Held) -> tuple[Summary, jax.Array]:
+            me = self._replica(held)
+            summary = Summary(self.scheme.result(me), me.statistics, self.scheme.metrics(me))
+            return summary, jnp.asarray(self.scheme.weight(me), jnp.float32)
+
+        each, weights = jax.vmap(report)(stack)
+        shares = weights / weights.sum()
+        params = jax.tree.map(lambda x: x.mean(0), each.params)
+        weighted = jax.vmap(trees.scale)(each.statistics, shares)
+        statistics = jax.tree.map(lambda x: x.sum(0), weighted)
+        first = jax.tree.map(lambda x: x[0], stack)
+        return Summary(
+            params=self.leaves(first.params).stored(params, first.params),
+            statistics=Leaves.of(first.statistics).stored(statistics, first.statistics),
+            figures=each.figures,
+        )
+
+    def blank(self) -> Replica:
+        """A replica that holds nothing, for asking a scheme about a step ahead of time."""
+        momentum = Momentum(self.optimizer.init, Leaves.of(None))
+        return Replica(None, None, momentum, LocalProblem(), state=None)
+
+    def _optimize(
+        self, start: Replica, workers: Workers, stored: Tree, extra: Extra, is_active: Flag
+    ) -> Replica:
+        """`on_gradient`, and then the base optimizer. `stored` has the user's parameters."""
+        leaves = self.leaves(stored)
+        me = self.scheme.on_gradient(start, workers)
+
+        def as_stored(params: Tree) -> Tree:
+            return leaves.stored(leaves.for_scheme(params), stored)
+
+        def further_gradient(params: Tree, *arguments: Tree) -> Tree:
+            """It goes through the scheme too, which remembers only the last one."""
+            nonlocal me
+            gradient = leaves.for_scheme(extra["grad_fn"](as_stored(params), *arguments))
+            gradient = workers.varying(trees.masked(is_active, gradient))
+            again = self.scheme.on_gradient(start.replace(gradient=gradient), workers)
+            if workers.is_at_top_level:
+                me = again
+            return leaves.from_scheme(again.gradient)
+
+        told = dict(extra)
+        if "grad_fn" in extra:
+            told["grad_fn"] = further_gradient
+        if "grad" in extra:
+            told["grad"] = leaves.for_optimizer(extra["grad"])
+        if "value" in extra and self.scheme.equalises_gradients:
+            told["value"] = workers.mean(extra["value"])
+        for name in extra.keys() & {"value_fn", "obj_fn"}:
+            told[name] = _after(as_stored, extra[name])
+
+        gradient = workers.varying(leaves.from_scheme(me.gradient))
+        params = workers.varying(leaves.from_scheme(me.params))
+        update, stepped = self.optimizer.update(gradient, me.optimizer_state, params, **told)
+        # The optimizer has met any bad gradient, to skip it or to diverge. Nothing else keeps it.
+        return me.replace(
+            gradient=_finite_or(trees.zeros_like(start.gradient), me.gradient),
+            state=_finite_or(start.state, me.state),
+            update=trees.masked(is_active, leaves.for_scheme(update)),
+            optimizer_state=trees.where(is_active, stepped, me.optimizer_state),
+        )
+
+    def _replica(self, held: Held) -> Replica:
+        leaves = self.leaves(held.params)
+        return Replica(
+            params=leaves.for_scheme(held.params),
+            optimizer_state=held.state.optimizer,
+            momentum=Momentum(self.optimizer.init, leaves),
+            problem=LocalProblem(),
+            state=held.state.scheme,
+            statistics=Leaves.of(held.statistics).for_scheme(held.statistics),
+            client_size=held.client_size,
+        )
+
+    def _held(self, me: Replica, workers: Workers, before: Held, step: jax.Array) -> Held:
+        params = self.leaves(before.params).stored(me.params, before.params)
+        statistics = Leaves.of(before.statistics).stored(me.statistics, before.statistics)
+        state = State(step, before.state.seed, me.optimizer_state, me.state, workers.traffic)
+        return Held(*workers.varying((params, state, statistics)), before.client_size)
+
+
+def _after(convert: Callable[[Tree], Tree], function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`function`, with `convert` applied to its first argument."""
+
+    @functools.wraps(function)  # optax reads its signature
+    def converted(params: Tree, *arguments: Tree, **keywords: Tree) -> Tree:
+        return function(convert(params), *arguments, **keywords)
+
+    return converted
+
+
+def _finite_or(old: Tree, new: Tree) -> Tree:
+    """`new`, with the entries of `old` where it is not finite."""
+
+    def choose(old: jax.Array, new: jax.Array) -> jax.Array:
+        if new is old or not trees.is_float(jax.typeof(new)):
+            return new
+        return jnp.where(jnp.isfinite(new), new, old)
+
+    # A scheme may use its state to carry something from one phase to the next.
+    return jax.tree.map(choose, old, new) if trees.same_structure(old, new) else new
+
+
+def _check_not_summed(gradient: Tree, params: Tree, workers: Workers) -> None:
+    """Refuses the gradient of a replicated parameter, which `shard_map` has already summed."""
+    tracked = varying_axes(workers.index)
+    pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(params), strict=True)
+    if any(tracked - varying_axes(pair) for pair in pairs):
+        raise UsageError(
+            "the parameters are replicated, so shard_map has already summed their gradients over "
+            "workers; give each worker its own copy: stack the parameters and the state on a "
+            f"leading axis, and pass them with PartitionSpec({next(iter(tracked))!r})"
+        )
