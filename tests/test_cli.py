@@ -100,8 +100,8 @@ def test_bad_input_is_one_line_and_writes_nothing(argument, message, tmp_path, m
         ("import jaxsgd\ndef get_config(): return {'scheme': jaxsgd.local_sgd(0)}", "line 2"),
         ("import optax\ndef get_config(): return {'optimizer': optax.sgd(1)}", "would ignore"),
         (
-            "import optax\ndef get_config(): return {'schedule': optax.constant_schedule(1)}",
-            "rates by step",
+            "import optax\ndef get_config(): return {'schedule': optax.constant_schedule(-1)}",
+            "below 0",
         ),
     ],
 )

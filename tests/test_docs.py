@@ -2,7 +2,6 @@
 
 import difflib
 import doctest
-import importlib
 import itertools
 import os
 import re
@@ -20,6 +19,7 @@ from jaxsgd.cli import main
 from jaxsgd.config import names
 from jaxsgd.config.settings import KEYS
 from tests.support.processes import ROOT
+from tests.support.training import import_nnx
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -99,10 +99,7 @@ def test_the_diffs_are_those_of_the_examples():
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_fits_its_data(example, capsys, monkeypatch):
     if "nnx" in example.name:
-        try:
-            importlib.import_module("flax.nnx")
-        except (ImportError, AttributeError):
-            pytest.skip("flax.nnx does not import with this JAX")
+        import_nnx()
     monkeypatch.setattr(jax.config, "update", lambda *_: None)  # the devices are there already
     runpy.run_path(str(example))
     assert float(capsys.readouterr().out) < 1e-4

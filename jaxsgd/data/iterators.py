@@ -1,6 +1,7 @@
 """Data sets from an iterator for each worker."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
@@ -37,16 +38,15 @@ def from_iterators(
       ...     yield np.full((4, 3), worker), np.arange(4)
       >>> config = {"dataset": from_iterators(batches, test=batches(0, 1, 0)), "steps": 10}
     """
-    if not callable(train):
-        is_list = isinstance(train, list | tuple) and all(isinstance(s, Iterable) for s in train)
-        if not is_list or any(isinstance(source, Iterator) for source in train):
-            raise UsageError(
-                "train must be a function of (worker, workers, seed) that returns a source, or a "
-                "list of sources that can be read more than once, as a generator cannot"
-            )
+    if not _can_open(train):
+        raise UsageError(
+            "train must be a function of (worker, workers, seed) that returns a source, or a list "
+            "with a source for each worker that can be read more than once, as a generator cannot"
+        )
     if classes is not None:
         check_whole("classes", classes, least=2)
-    is_pair = isinstance(test, tuple) and len(test) == 2
+    # A list holds batches, unless it holds arrays.
+    is_pair = isinstance(test, tuple) or (isinstance(test, list) and any(map(_is_array, test)))
     return Iterators(train, as_split("test", test) if is_pair else _read_whole(test), classes)
 
 
@@ -108,6 +108,22 @@ def as_batch(pair: Pair) -> Split:
 
 def joined(batches: Sequence[Split]) -> Split:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)
+
+
+def _can_open(train: Sources) -> bool:
+    if callable(train):
+        try:
+            inspect.signature(train).bind("worker", "workers", "seed")
+        except TypeError:
+            return False
+        return True
+    if not isinstance(train, list | tuple):
+        return False
+    return all(isinstance(s, Iterable) and not isinstance(s, Iterator) for s in train)
+
+
+def _is_array(item: object) -> bool:
+    return hasattr(item, "shape")
 
 
 def _is_text(split: Split) -> bool:

@@ -103,15 +103,7 @@ class Checkpoints:
             rows = self._layout.local_rows(device)
             return {name: array[rows] for name, array in arrays.items()}
 
-        placed = jax.tree.map(self._as_programs_give_it, self._layout.place(on_device))
-        return trees.from_named(placed, like), facts["progress"]
-
-    def _as_programs_give_it(self, leaf: jax.Array) -> jax.Array:
-        """XLA never shards an empty array, and a compiled program insists on that."""
-        if leaf.size:
-            return leaf
-        empty = np.empty(leaf.shape, leaf.dtype)
-        return jax.make_array_from_callback(leaf.shape, self._layout.everywhere, lambda _: empty)
+        return trees.from_named(self._layout.place(on_device), like), facts["progress"]
 
     def _check_fit(self, part: Arrays, expected: dict[str, Any]) -> None:
         def kinds(leaves: dict[str, Any]) -> dict[str, tuple]:

@@ -106,7 +106,9 @@ class Program:
         self, function: Function, in_axes: Axis | Sequence[Axis], **options: Tree
     ) -> Wrapped:
         """One worker's function, for all workers."""
-        return jit(self.layout.spread(function, in_axes), **options)
+        # Left to itself, XLA shards an empty array now in one way and now in another.
+        stacked = self.layout.stacked
+        return jit(self.layout.spread(function, in_axes), out_shardings=stacked, **options)
 
     def clear_tally(self, stack: Carry) -> Carry:
         def zeros(leaf: jax.Array) -> jax.Array:

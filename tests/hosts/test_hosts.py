@@ -118,3 +118,28 @@ def test_a_bad_cluster_is_refused(arguments, message, capsys, monkeypatch):
         arguments = [a.replace("BUSY", str(busy.getsockname()[1])) for a in arguments]
         assert main(["--config=digits_ring", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+OWN_SOURCES = """
+import numpy as np, jaxsgd
+
+def batches(worker, workers, seed):
+    rng = np.random.default_rng(worker)
+    while True:
+        x = rng.normal(size=(5, 4))
+        yield x, x.argmax(1)
+
+def get_config():
+    dataset = jaxsgd.from_iterators(batches, next(batches(9, 1, 0)), classes=4)
+    return dict(dataset=dataset, trainable="Dense_2", workers=4, steps=8, checkpoint_every=4)
+"""
+
+
+def test_hosts_read_their_own_sources_and_one_host_can_take_over(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_SOURCES)
+    arguments = ["main.py", f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run"]
+    finish(*together(arguments, arguments))
+    on_two = rows(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints/8")
+    assert "Resuming after step 4" in finish(arguments)[0]
+    assert_close(untimed(rows(tmp_path / "run")), untimed(on_two))

@@ -1,7 +1,10 @@
 """Short runs of the trainer."""
 
+import importlib
+
 import flax.linen as nn
 import jax
+import pytest
 
 import jaxsgd
 from jaxsgd.config.settings import Settings
@@ -26,6 +29,13 @@ class Noisy(nn.Module):
         x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(nn.Conv(4, (3, 3))(x))
         x = nn.Dropout(0.2, deterministic=not train)(nn.relu(x))
         return nn.Dense(10)(x.reshape(len(x), -1))
+
+
+def import_nnx():
+    try:
+        return importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError):
+        pytest.skip("flax.nnx does not import with this JAX")
 
 
 def train(workdir, **changes):

@@ -50,7 +50,7 @@ def test_each_workers_own_accuracy(tmp_path):
         ocp.load(tmp_path / "checkpoints/12/workers_0-3")["params"],
         read_dataset("digits").test,
     )
-    logits = jax.vmap(lambda params: model.network.infer(params, {}, test.inputs))(stack)
+    logits = jax.vmap(lambda params: model.network.infer({"params": params}, test.inputs))(stack)
     accuracies = np.array(logits.argmax(-1) == test.targets).mean(1)
     found = rows[-1]["worker_accuracy_mean"], rows[-1]["worker_accuracy_worst"]
     assert found == pytest.approx((accuracies.mean(), accuracies.min()))

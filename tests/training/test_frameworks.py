@@ -1,7 +1,5 @@
 """NNX and Equinox models, against a plain loop in their own framework."""
 
-import importlib
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ import pytest
 
 import jaxsgd
 from tests.support.running import assert_close
-from tests.support.training import plan_for, train
+from tests.support.training import import_nnx, plan_for, train
 
 X = np.random.default_rng(0).normal(size=(8, 6, 6, 2)).astype(np.float32)
 Y = np.arange(8) % 3
@@ -29,10 +27,7 @@ def loss_of(logits):
 
 
 def nnx_net(key, dropout=0.0):
-    try:
-        nnx = importlib.import_module("flax.nnx")
-    except (ImportError, AttributeError):
-        pytest.skip("flax.nnx does not import with this JAX")
+    nnx = import_nnx()
 
     class Net(nnx.Module):
         def __init__(self, rngs):
@@ -72,7 +67,7 @@ each_framework = pytest.mark.parametrize("name", BUILDERS)
 def test_nnx_follows_its_own_loop(tmp_path):
     net = nnx_net(jax.random.key(1))
     trained = train(tmp_path, model=net, **ALONE).model
-    nnx = importlib.import_module("flax.nnx")
+    nnx = import_nnx()
     optimizer = nnx.Optimizer(net, optax.sgd(0.05), wrt=nnx.Param)
     for _ in range(3):
         optimizer.update(net, nnx.grad(lambda net: loss_of(net(X)))(net))
@@ -127,6 +122,16 @@ def test_it_opens_with_any_weights_and_other_first_weights_are_another_run(name,
     for other in (net(2), net(1, dropout=0.2)):
         with pytest.raises(jaxsgd.UsageError, match="other settings"):
             train(tmp_path, model=other, **settings)
+
+
+def test_equinoxs_other_batch_norm_keeps_its_flag(tmp_path):
+    layers = [
+        eqx.nn.Lambda(jnp.ravel),
+        eqx.nn.BatchNorm(72, "batch", mode="ema"),
+        eqx.nn.Linear(72, 3, key=jax.random.key(0)),
+    ]
+    _, state = train(tmp_path, model=eqx.nn.Sequential(layers), **ALONE).model.module
+    assert [leaf for leaf in jax.tree.leaves(state) if leaf.dtype == bool] == [False]
 
 
 @each_framework

@@ -1,7 +1,6 @@
 """A user's model in both modes, and the outputs of ours."""
 
 import dataclasses
-import importlib
 
 import flax.linen as nn
 import jax
@@ -13,7 +12,7 @@ import pytest
 import jaxsgd
 from jaxsgd.models.adapters.base import split_variables
 from tests.support.running import assert_close
-from tests.support.training import plan_for, train
+from tests.support.training import import_nnx, plan_for, train
 
 
 def body(x, train, drops=True):
@@ -27,10 +26,7 @@ def model(call, **fields):
 
 
 def bridged():
-    try:
-        nnx = importlib.import_module("flax.nnx")
-    except (ImportError, AttributeError):
-        pytest.skip("flax.nnx does not import with this JAX")
+    nnx = import_nnx()
 
     class Net(nnx.Module):
         def __init__(self, rngs):

@@ -49,6 +49,7 @@ class Equinox(Stateful):
 
     def _apply(self, variables: Variables, inputs: Tree, key: jax.Array, train: bool) -> Applied:
         model, state = self._merged(variables, train)
+        state = _Lenient.of(state)
         names = arguments(model)
         call = functools.partial(model, **flags_among(names, train))
 
@@ -74,6 +75,20 @@ class Equinox(Stateful):
 
 def _with_state(module: Model) -> tuple[Model, Tree]:
     return module if isinstance(module, tuple) else eqx.nn.make_with_state(lambda: module)()
+
+
+@jax.tree_util.register_pytree_node_class
+class _Lenient(eqx.nn.State):
+    """Equinox refuses a value of another type, and in `shard_map` a constant has another."""
+
+    @classmethod
+    def of(cls, state: eqx.nn.State) -> "_Lenient":
+        values, keys = state.tree_flatten()
+        return cls.tree_unflatten(keys, values)
+
+    def set(self, item: Tree, value: Tree) -> "_Lenient":
+        typed = jax.tree.map(lambda new, old: jnp.where(True, new, old), value, self.get(item))
+        return self.of(super().set(item, typed))
 
 
 def _is_batch_norm(node: object) -> bool:
