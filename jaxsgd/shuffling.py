@@ -27,7 +27,8 @@ def shuffled(
         return jnp.where(swap == 1, partner, position), None
 
     first = positions.astype(jnp.uint32) + 0 * salt  # takes on the key's `shard_map` type
-    return lax.scan(swap_or_not, first, jnp.arange(_ROUNDS, dtype=jnp.uint32))[0].astype(jnp.int32)
+    last, _ = lax.scan(swap_or_not, first, jnp.arange(_ROUNDS, dtype=jnp.uint32))
+    return last.astype(jnp.int32)
 
 
 def uniform(key: jax.Array, count: int) -> jax.Array:

@@ -112,7 +112,7 @@ class _Package:
         fromlist: Sequence[str] = (),
         level: int = 0,
     ) -> types.ModuleType:
-        top = name.partition(".")[0]
+        top = _top(name)
         if level or not self._is_own(top):
             return builtins.__import__(name, globals, locals, fromlist, level)
         module = builtins.__import__(f"{self._name}.{name}", fromlist=fromlist)
@@ -137,7 +137,7 @@ class _Package:
         sys.path[:] = path
         self._folders += [entry for entry in added if entry not in self._folders]
         for name in sorted(sys.modules.keys() - modules):
-            top = name.partition(".")[0]
+            top = _top(name)
             if top not in modules and not top.startswith("jaxsgd") and _only_in(added, top):
                 sys.modules.setdefault(f"{self._name}.{name}", sys.modules.pop(name))
 
@@ -149,11 +149,16 @@ class _Finder:
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        package = cls.packages.get(name.partition(".")[0])
+        package = cls.packages.get(_top(name))
         spec = PathFinder.find_spec(name, path) if package else None
         if package and spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = package.loader(name, spec.loader.path)
         return spec
+
+
+def _top(module_name: str) -> str:
+    top, _, _ = module_name.partition(".")
+    return top
 
 
 def _places(spec: ModuleSpec) -> set[Path]:

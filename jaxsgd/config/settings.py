@@ -8,11 +8,19 @@ from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
+from jaxsgd.config.optimizers import Factory
+from jaxsgd.config.schedules import Schedule
 from jaxsgd.data.arrays import Arrays
 from jaxsgd.data.iterators import Iterators
+from jaxsgd.data.partitions import Partition
 from jaxsgd.errors import UsageError, check_choice, check_number, check_whole, unknown
+from jaxsgd.models.adapters.base import Model
+from jaxsgd.schemes.base import Scheme
+from jaxsgd.transform.trainable import Trainable
+from jaxsgd.trees import Tree
 
 Config: TypeAlias = ConfigDict | Mapping
+Location: TypeAlias = str | os.PathLike[str]
 
 
 def _key(default: Any, kind: type, meaning: str) -> Any:
@@ -23,18 +31,28 @@ def _key(default: Any, kind: type, meaning: str) -> Any:
 class Settings:
     """A checked config. Keys of kind `object` take a Python object, or a call written as text."""
 
-    dataset: Any = _key("digits", object, "a name, tfds:NAME, an image folder, .npz or text")
-    data_dir: Any = _key(None, object, "where a named data set is read from, or downloaded to")
-    partition: Any = _key(None, object, "unset: iid(), or contiguous() for text")
+    dataset: Location | Arrays | Iterators = _key(
+        "digits", object, "a name, tfds:NAME, an image folder, .npz or text"
+    )
+    data_dir: Location | None = _key(
+        None, object, "where a named data set is read from, or downloaded to"
+    )
+    partition: str | Partition | None = _key(None, object, "unset: iid(), or contiguous() for text")
     augment: bool = _key(False, bool, "crop and flip training images at random")
     image_size: int | None = _key(None, int, "resize images to this height and width")
     context: int = _key(64, int, "for text: the bytes in an example")
     validation: float = _key(0.0, float, "hold out this share of the training data, to evaluate on")
     stream: bool | None = _key(None, bool, "feed batches ahead; unset: if the data is too large")
-    model: Any = _key("mlp()", object, "its input shape and classes come from the data")
-    init_from: Any = _key(None, object, "first weights: a run's folder, or Flax variables")
-    trainable: Any = _key(None, object, "the leaves that train, such as Dense_2/*; unset: all")
-    loss: Any = _key(None, object, "a function of outputs and targets; unset: cross-entropy")
+    model: str | Model = _key("mlp()", object, "its input shape and classes come from the data")
+    init_from: Location | Tree = _key(
+        None, object, "first weights: a run's folder, or Flax variables"
+    )
+    trainable: Trainable = _key(
+        None, object, "the leaves that train, such as Dense_2/*; unset: all"
+    )
+    loss: Callable | None = _key(
+        None, object, "a function of outputs and targets; unset: cross-entropy"
+    )
     workers: int = _key(8, int, "the number of replicas")
     clients: int | None = _key(None, int, "the population that a federated scheme samples from")
     devices: int | None = _key(None, int, "unset: the best number that divides workers")
@@ -42,17 +60,23 @@ class Settings:
     accumulate: int = _key(1, int, "batches in each step; nothing is sent between them")
     epochs: float = _key(10.0, float, "passes over the training data, by all workers together")
     steps: int | None = _key(None, int, "when set, wins over epochs")
-    optimizer: Any = _key("sgd(momentum=0.9)", object, "an optax optimizer, without its rate")
+    optimizer: str | Factory = _key(
+        "sgd(momentum=0.9)", object, "an optax optimizer, without its rate"
+    )
     learning_rate: float = _key(0.05, float, "the rate that the schedule multiplies")
-    schedule: Any = _key("constant()", object, "how the rate changes; ours, or optax's")
+    schedule: str | Schedule | Callable = _key(
+        "constant()", object, "how the rate changes; ours, or optax's"
+    )
     weight_decay: float = _key(0.0, float, "skips biases and normalisation parameters")
     clip_norm: float | None = _key(None, float, "clips each worker's gradient by its global norm")
-    scheme: Any = _key("allreduce()", object, "what workers exchange, and when")
+    scheme: str | Scheme = _key("allreduce()", object, "what workers exchange, and when")
     precision: str = _key("float32", str, "or bfloat16, or float16; parameters stay float32")
     eval_every: int | None = _key(None, int, "in steps; unset: each epoch, or 20 times if fewer")
     eval_workers: bool = _key(False, bool, "also test each worker's own model")
     checkpoint_every: int | None = _key(None, int, "in steps; unset: about once a minute")
-    callback: Any = _key(None, object, "given each row and the model; returning True ends the run")
+    callback: Callable | None = _key(
+        None, object, "given each row and the model; returning True ends the run"
+    )
     seed: int = _key(0, int, "decides the first weights, the batches and all else")
     asked: frozenset[str] = frozenset()  # no key: those that the config sets, even to a default
 

@@ -117,7 +117,7 @@ class dirichlet(Partition):
         _check_labels(labels, clients, "clients")
         order = rng.permutation(len(labels))
         order = order[np.argsort(labels[order], kind="stable")]
-        left = np.unique(labels, return_counts=True)[1]
+        left = np.unique_counts(labels).counts
         starts = np.cumsum(left) - left
         shares = []
         for size in map(len, np.array_split(order, clients)):

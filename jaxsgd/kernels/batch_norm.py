@@ -40,7 +40,8 @@ def intercept(call: Callable[..., Any], args: tuple, kwargs: dict[str, Any], con
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _normalise(epsilon: float, x: jax.Array, scale: jax.Array, bias: jax.Array) -> Any:
-    return _forward(epsilon, x, scale, bias)[0]
+    results, _ = _forward(epsilon, x, scale, bias)
+    return results
 
 
 def _forward(epsilon: float, x: jax.Array, scale: jax.Array, bias: jax.Array) -> Any:

@@ -43,7 +43,8 @@ def convolve(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(grid: _Grid, x: jax.Array, matrix: jax.Array) -> jax.Array:
     count = chunk_count(len(x), math.prod(grid.windows), matrix)
-    return in_chunks(lambda _, x: (None, _unfold_times(grid, x, matrix)), None, [x], count)[1]
+    _, y = in_chunks(lambda _, x: (None, _unfold_times(grid, x, matrix)), None, [x], count)
+    return y
 
 
 def _backward(
@@ -53,11 +54,13 @@ def _backward(
     x, matrix = saved
 
     def pull_back(total: jax.Array, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-        dx, dw = jax.vjp(functools.partial(_unfold_times, grid), x, matrix)[1](dy)
+        _, backward = jax.vjp(functools.partial(_unfold_times, grid), x, matrix)
+        dx, dw = backward(dy)
         return total + dw, dx
 
     count = chunk_count(len(x), math.prod(grid.windows), matrix)
-    return in_chunks(pull_back, jnp.zeros_like(matrix), [x, dy], count)[::-1]
+    dw, dx = in_chunks(pull_back, jnp.zeros_like(matrix), [x, dy], count)
+    return dx, dw
 
 
 _product.defvjp(lambda grid, *operands: (_product(grid, *operands), operands), _backward)

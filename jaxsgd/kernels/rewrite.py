@@ -18,7 +18,7 @@ from jaxsgd.kernels.windows import Geometry
 from jaxsgd.trees import Tree
 
 
-def tuned(function: Callable[..., Any], *arguments: Tree) -> Any:
+def tuned(function: Callable[..., Tree], *arguments: Tree) -> Tree:
     """`function(*arguments)`, computed faster if this is a CPU."""
     if jax.default_backend() != "cpu":
         return function(*arguments)
@@ -28,7 +28,7 @@ def tuned(function: Callable[..., Any], *arguments: Tree) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def jit(function: Callable[..., Any], quickly: bool = False, **options: Any) -> Any:
+def jit(function: Callable[..., Tree], quickly: bool = False, **options: Any) -> Any:
     """`jax.jit` for a whole program that may call `tuned`; `quickly` for one that runs once."""
     if jax.default_backend() != "cpu":
         return jax.jit(function, **options)
@@ -121,7 +121,7 @@ def _checkpoint(*operands: jax.Array, jaxpr: Any, **given: Any) -> list[jax.Arra
 
 
 # Each returns None to leave the operation as it is.
-_RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Callable[..., Tree]] = {
     "conv_general_dilated": _convolution,
     "reduce_window_max": _max_pool,
     "remat2": _checkpoint,

@@ -51,7 +51,8 @@ def _transforms(tile: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def convolve(x: jax.Array, w: jax.Array, padding: Padding, tile: int) -> jax.Array:
-    return _forward(x, w, padding, tile)[0]
+    y, _ = _forward(x, w, padding, tile)
+    return y
 
 
 def _forward(
@@ -65,7 +66,8 @@ def _forward(
         v = _to_tiles(x, inputs, tile, size, corner=[before for before, _ in padding])
         return None, _from_tiles(v @ u, outputs, size)
 
-    return in_chunks(convolve_chunk, None, [x], _chunks(x, u, tile))[1], (x, u)
+    _, y = in_chunks(convolve_chunk, None, [x], _chunks(x, u, tile))
+    return y, (x, u)
 
 
 def _backward(

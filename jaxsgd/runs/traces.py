@@ -35,7 +35,7 @@ class Trace:
       results: the shapes and types of what it returns.
     """
 
-    def __init__(self, function: Callable[..., Any], *arguments: Tree) -> None:
+    def __init__(self, function: Callable[..., Tree], *arguments: Tree) -> None:
         self._arguments = arguments
         # JAX would remember an earlier trace of `function` itself, from before an edit.
         traced = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)
@@ -64,15 +64,15 @@ def combine(parts: Sequence[str]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16] + OPAQUE * (OPAQUE in text)
 
 
-def with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_gradient(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """Also gives a gradient in the first argument, which a custom rule may define as it likes."""
 
-    def both(first: Tree, *rest: Tree) -> Any:
+    def both(first: Tree, *rest: Tree) -> Tree:
         floats, put_back = trees.floats(first)
 
         def split(floats: list[jax.Array]) -> tuple[list[jax.Array], Tree]:
             results = function(put_back(floats), *rest)
-            return trees.floats(results)[0], results
+            return trees.floats(results).leaves, results
 
         values, pull_back, results = jax.vjp(split, floats, has_aux=True)
         return results, pull_back(values)

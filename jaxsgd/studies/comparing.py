@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,16 +87,20 @@ def compare(
     return report(study.home, bandwidth=bandwidth, latency=latency, target=target)
 
 
-def _entry(entry: Any) -> tuple[str, Changes]:
-    """An entry's label, and the keys that it sets."""
+class _Labelled(NamedTuple):
+    label: str
+    changes: Changes  # the keys that it sets
+
+
+def _entry(entry: object) -> _Labelled:
     if isinstance(entry, Config):
-        return _text(assigned(entry)).removeprefix("scheme="), assigned(entry)
+        return _Labelled(_text(assigned(entry)).removeprefix("scheme="), assigned(entry))
     if not isinstance(entry, str | Path):
-        return choose(entry).text, {"scheme": entry}
-    text = entry.strip() if isinstance(entry, str) else str(entry)
+        return _Labelled(choose(entry).text, {"scheme": entry})
+    text = str(entry).strip()
     if text.lower().endswith(".py") or text in shipped_configs():
-        return Path(text).stem, assigned(read_config(text))
-    return text, {"scheme": entry}
+        return _Labelled(Path(text).stem, assigned(read_config(text)))
+    return _Labelled(text, {"scheme": entry})
 
 
 def _text(changes: Changes) -> str:
@@ -107,7 +111,7 @@ def _text(changes: Changes) -> str:
     return ", ".join(f"{key}={shown(value)}" for key, value in changes.items())
 
 
-def _numbered(pairs: list[tuple[str, Changes]]) -> dict[str, Changes]:
+def _numbered(pairs: list[_Labelled]) -> dict[str, Changes]:
     """By label. Two objects with one label may still differ, so neither is dropped."""
     labelled: dict[str, Changes] = {}
     for label, changes in pairs:
@@ -119,7 +123,7 @@ def label_entries(entries: Sequence[Any] | Mapping[str, Any]) -> dict[str, Chang
     if isinstance(entries, str) or not entries:
         raise UsageError('entries must be a list such as ["allreduce()", "gossip(ring())"]')
     if isinstance(entries, Mapping):
-        return {str(label): _entry(entry)[1] for label, entry in entries.items()}
+        return {str(label): _entry(entry).changes for label, entry in entries.items()}
     return _numbered(list(map(_entry, entries)))
 
 
@@ -149,7 +153,7 @@ def _trials(sweep: Sweep, changes: Changes) -> dict[str, Changes]:
     free = {key: values for key, values in sweep.items() if key not in _pins(changes)}
     every = itertools.islice(itertools.product(*free.values()), _MOST_RUNS if free else 0)
     trials = [dict(zip(free, values, strict=True)) for values in every]
-    return _numbered([(_text(trial), trial) for trial in trials])
+    return _numbered([_Labelled(_text(trial), trial) for trial in trials])
 
 
 def _check_one_score(records: dict[str, identity.Record]) -> None:
@@ -250,5 +254,6 @@ class _Study:
                 outcome += f", stopped after step {last['step']:,}" if last.get("stopped") else ""
             except Diverged as error:
                 outcome = str(error)
-        print(f"{title}: {outcome.partition(':')[0]}", flush=True)
+        gist, _, _ = outcome.partition(":")
+        print(f"{title}: {gist}", flush=True)
         return run, Stored.read(folder)

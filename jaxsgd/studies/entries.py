@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from jaxsgd.runs import identity
 from jaxsgd.runs.folder import Links, RunFolder
 from jaxsgd.runs.rows import Row, has_ended, score_name, training_seconds
 from jaxsgd.studies.index import STUDY_FILE, Index
+
+
+class Spread(NamedTuple):
+    mean: float | None
+    deviation: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,14 +88,15 @@ class Entry:
         length = min(map(len, columns), default=0)
         return np.array([column[:length] for column in columns]).reshape(len(columns), length)
 
-    def final(self, name: str | Callable[[Stored], float]) -> tuple[float | None, float | None]:
+    def final(self, name: str | Callable[[Stored], float]) -> Spread:
         """The mean and the standard deviation over the finished runs, where they exist."""
         values = [
             run.column(name)[-1] if isinstance(name, str) else name(run) for run in self.finished
         ]
         if not values or not np.isfinite(values).all():
-            return None, None
-        return float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None
+            return Spread(mean=None, deviation=None)
+        deviation = float(np.std(values, ddof=1)) if len(values) > 1 else None
+        return Spread(float(np.mean(values)), deviation)
 
 
 def common_score(entries: Sequence[Entry]) -> str:

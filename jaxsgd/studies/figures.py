@@ -170,7 +170,7 @@ def _winners(entries: Sequence[Entry], question: Question) -> Figure:
     figure, (axes, strip) = _canvas(entries, nrows=2, sharex=True, height_ratios=(12, 1))
     rates = np.geomspace(min(1e5, question.bandwidth / 2), max(1e11, 2 * question.bandwidth), 121)
     asked = [dataclasses.replace(question, bandwidth=rate) for rate in rates]
-    times = np.array([[entry.final(q.seconds)[0] for q in asked] for entry in entries], float)
+    times = np.array([[entry.final(q.seconds).mean for q in asked] for entry in entries], float)
     for index, seconds in enumerate(times):
         axes.plot(rates, seconds, **_look(index), markevery=(index, 15))
     axes.axvline(question.bandwidth, color="0.4", linewidth=1)

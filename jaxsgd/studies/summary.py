@@ -25,10 +25,10 @@ def summarise(entries: Sequence[Entry], question: Question | None) -> Summary:
             n for run in entry.finished for n in run.rows[-1] if n.startswith(("test_", "worker_"))
         ]
         for name in (*extras, "step", "bytes_sent", "payload_bytes", "consensus_distance"):
-            row[name] = entry.final(name)[0]
-        row["training_seconds"] = entry.final("seconds")[0]
+            row[name] = entry.final(name).mean
+        row["training_seconds"] = entry.final("seconds").mean
         if question:
-            row["predicted_seconds"] = entry.final(question.seconds)[0]
+            row["predicted_seconds"] = entry.final(question.seconds).mean
         summary.append(row)
     for row in summary:
         beaten = row[score] is None or any(_beats(other, row, score) for other in summary)

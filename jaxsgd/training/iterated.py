@@ -48,7 +48,7 @@ class Iterated(Ahead):
     def places(self, done: int) -> Places:
         return {str(worker): place.saved() for worker, place in self._places[done].items()}
 
-    def resume(self, done: int, places: Places, say: Callable[[str], None]) -> None:
+    def resume(self, done: int, places: Places, say: Callable[[str], None]) -> bool:
         self._read_steps = done
         workers = self._layout.local_workers
         if not all(self._reader(worker).can_seek for worker in workers):
@@ -57,8 +57,7 @@ class Iterated(Ahead):
         for worker in workers:
             with _blaming(worker):
                 are_same.append(self._reader(worker).go_to(places[str(worker)]))
-        if not all(are_same):
-            say("The sources give other batches now, so this run will differ from an unbroken one")
+        return all(are_same)
 
     def reading(self, number: int) -> Callable[[], Block]:
         return functools.partial(self._read, number)

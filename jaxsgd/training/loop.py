@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxsgd.config.settings import Config, Settings
-from jaxsgd.errors import Diverged, RunError, first_line
+from jaxsgd.errors import Diverged, RunError, UsageError, first_line
 from jaxsgd.hosts import cluster, connecting, messages
 from jaxsgd.hosts.meetings import Meetings
 from jaxsgd.models.adapters.base import Variables
@@ -71,6 +71,7 @@ class Run:
     ) -> None:
         connecting.attach()
         self.plan = plan
+        self._same_code = same_code
         self.engine: Engine = Engine(plan, sibling.engine if sibling else None)
         self.store = Store(plan.record, plan.program.layout, workdir, name, same_code)
         self.folder = self.store.folder
@@ -120,7 +121,7 @@ class Run:
             resumed = self.store.resume(engine.shapes, self.console.say)
             stack, self.progress = resumed or (engine.first(), self.progress)
             if resumed and not self._ended:
-                engine.supply.resume(self.progress.step, self.progress.places, self.console.say)
+                self._resume_data()
             self.store.write_record(self._ended)
             self.logbook.start(self.progress.rows)
             if cluster.index() == 0:
@@ -133,6 +134,19 @@ class Run:
                 self.logbook.draw(self.progress.rows)
             self._loop(stack, Pace(scratch_bytes))
         return self.progress.rows
+
+    def _resume_data(self) -> None:
+        step = self.progress.step
+        is_same = self.engine.supply.resume(step, self.progress.places, self.console.say)
+        if all(messages.share(is_same)):
+            return
+        change = f"The sources give other batches at step {step:,} than before"
+        if not self._same_code:
+            raise UsageError(
+                f"{change}. If you have not changed them, add --same_code (in Python, "
+                "same_code=True); otherwise give another workdir"
+            )
+        self.console.say(f"{change}, so this run will differ from an unbroken one")
 
     def _draw_setting(self) -> None:
         """Who hears whom, and who holds which classes."""
@@ -235,8 +249,9 @@ class Run:
     def _callback_stops(self, row: Row, variables: Variables) -> bool:
         """Only True counts, and NumPy's or JAX's: a callback often ends in a call that logs."""
         callback = self.plan.settings.callback
-        is_called = callback is not None and cluster.index() == 0
-        answer: Tree = callback(dict(row), self._model(variables)) if is_called else None
+        answer: Tree = None
+        if callback is not None and cluster.index() == 0:
+            answer = callback(dict(row), self._model(variables))
         is_flag = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
         return any(messages.share(bool(is_flag and np.size(answer) == 1 and answer)))
 

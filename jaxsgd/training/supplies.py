@@ -43,8 +43,9 @@ class Supply(abc.ABC):
         """What a checkpoint must hold for this host, where batches do not follow from the step."""
         return {}
 
-    def resume(self, done: int, places: Places, say: Callable[[str], None]) -> None:  # noqa: B027
-        """Goes back to what `places` gave."""
+    def resume(self, done: int, places: Places, say: Callable[[str], None]) -> bool:
+        """Goes back to what `places` gave. Says whether the batches there are as they were."""
+        return True
 
 
 class Arrangement(NamedTuple):

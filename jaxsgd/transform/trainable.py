@@ -16,13 +16,12 @@ Trainable = str | Sequence[str] | Callable[[Tree], Tree] | Tree
 
 def trainable_leaves(trainable: Trainable, params: Tree) -> list[bool]:
     """For each leaf of `params`, whether it trains. None stands for all."""
-    paths = list(trees.named(params))
     if trainable is None:
         return [True] * len(jax.tree.leaves(params))
     if isinstance(trainable, str):
         trainable = trainable.split(",")
     if isinstance(trainable, list | tuple) and all(isinstance(item, str) for item in trainable):
-        chosen = _matching([pattern.strip() for pattern in trainable], paths)
+        chosen = _matching([pattern.strip() for pattern in trainable], list(trees.named(params)))
     else:
         chosen = _masked(trainable, params)
     if not any(chosen):

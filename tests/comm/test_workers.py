@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import jaxsgd
 from jaxsgd import Workers
 from jaxsgd.comm.traffic import Traffic, advance, message_rounds
-from jaxsgd.testing import collectives
+from jaxsgd.testing.instructions import collectives
 from tests.support.running import WAYS, assert_close, stack
 
 

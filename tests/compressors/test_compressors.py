@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 import jaxsgd
 from jaxsgd import adaptive_threshold, allreduce, cast, powersgd, threshold, top_k
 from jaxsgd.compressors import ranking
-from jaxsgd.testing import Problem, collectives
+from jaxsgd.testing.instructions import collectives
+from jaxsgd.testing.problem import Problem
 from tests.support.running import WAYS, assert_close, fed, final, history, stack
 from tests.support.table import COMPRESSORS, build
 

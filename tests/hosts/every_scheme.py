@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jaxsgd
-from jaxsgd.testing import Problem
+from jaxsgd.testing.problem import Problem
 from tests.support import reference
 from tests.support.running import assert_close, flat, step_function
 from tests.support.table import SCHEMES, build, optimizer_for, tolerance

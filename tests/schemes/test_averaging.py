@@ -8,7 +8,8 @@ import pytest
 
 import jaxsgd
 from jaxsgd import allreduce, chain, circulant, complete, gossip, local, local_sgd, ring
-from jaxsgd.testing import Problem, collectives, executions
+from jaxsgd.testing.instructions import collectives, executions
+from jaxsgd.testing.problem import Problem
 from tests.support.running import (
     WAYS,
     assert_close,

@@ -8,7 +8,8 @@ import pytest
 
 import jaxsgd
 from jaxsgd.config import names
-from jaxsgd.testing import Problem, check_scheme
+from jaxsgd.testing import check_scheme
+from jaxsgd.testing.problem import Problem
 from tests.support import reference
 from tests.support.running import WAYS, assert_close, flat, history, stack, step_function
 from tests.support.table import SCHEMES, build, optimizer_for, tolerance

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import jaxsgd
 from jaxsgd import trees
-from jaxsgd.testing import Problem, check_scheme, try_scheme
+from jaxsgd.testing import check_scheme, try_scheme
+from jaxsgd.testing.problem import Problem
 from tests.support import reference
 from tests.support.running import WAYS, assert_close, fed, final, flat, history, stack
 from tests.support.training import Noisy, plan_for, train

@@ -8,7 +8,7 @@ import pytest
 
 import jaxsgd
 from jaxsgd import allreduce, group_powersgd, local_sgd, parameter_server, partial_average
-from jaxsgd.testing import Problem
+from jaxsgd.testing.problem import Problem
 from tests.support.running import assert_close, fed, final, flat, history
 
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxsgd
-from jaxsgd.testing import Problem
+from jaxsgd.testing.problem import Problem
 from jaxsgd.transform.stepper import Held
 from tests.support.running import assert_close, fed, final, history
 from tests.support.table import build

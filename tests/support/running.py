@@ -7,7 +7,8 @@ import optax
 
 import jaxsgd
 from jaxsgd import replicate as stack
-from jaxsgd.testing import step_function, under_shard_map
+from jaxsgd.testing.contract import under_shard_map
+from jaxsgd.testing.problem import step_function
 
 
 def spread_over(devices):

@@ -75,6 +75,14 @@ def test_a_source_that_never_repeats_itself_resumes_on_request_and_says_so(
     assert "will differ from an unbroken one" in capsys.readouterr().out
 
 
+def test_a_source_whose_later_batches_have_changed_is_not_resumed(tmp_path, monkeypatch):
+    crash_at(monkeypatch, 8)
+    with pytest.raises(Crash):
+        train(tmp_path, dataset=data([[(X[:8], Y[:8]), (X, Y)]] * 4), checkpoint_every=4)
+    with pytest.raises(jaxsgd.UsageError, match="other batches at step 4"):
+        train(tmp_path, dataset=data([[(X[:8], Y[:8]), (-X, Y)]] * 4))
+
+
 @pytest.mark.parametrize(
     ("later", "message"),
     [

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import jaxsgd
 from jaxsgd import distribute, gossip, local_sgd, ring
-from jaxsgd.testing import Problem
+from jaxsgd.testing.problem import Problem
 from tests.support.running import WAYS, assert_close, final, flat, stack, step_function
 
 OPTIMIZERS = {

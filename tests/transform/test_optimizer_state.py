@@ -8,7 +8,7 @@ import pytest
 
 import jaxsgd
 from jaxsgd.config import names
-from jaxsgd.testing import collectives, executions
+from jaxsgd.testing.instructions import collectives, executions
 from tests.support.running import WAYS, assert_close, fed, stack
 
 GRADIENTS = np.random.default_rng(0).normal(size=(6, 1, 3, 4)).astype(np.float32)

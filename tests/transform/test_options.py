@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxsgd
 from jaxsgd import trees
-from jaxsgd.testing import Problem, step_function
+from jaxsgd.testing.problem import Problem, step_function
 from jaxsgd.transform.trainable import as_patterns, trainable_leaves
 from tests.support.running import WAYS, assert_close, final, history, stack
 

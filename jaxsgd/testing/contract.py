@@ -1,21 +1,7 @@
-"""Checks for a scheme of your own: the ones that every built-in scheme passes.
+"""`check_scheme`: what every scheme promises."""
 
-Example:
-  >>> check_scheme(local_sgd(every=2), workers=2)
-  >>> try_scheme(local_sgd(every=2))
-  error 0.009, 75,600 bytes sent
-"""
-
-import collections
-import contextlib
 import functools
-import math
-import re
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +11,13 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxsgd import trees
 from jaxsgd.comm.devices import split_cpu
-from jaxsgd.comm.placement import replicate, spread
+from jaxsgd.comm.placement import Function, replicate, spread
 from jaxsgd.comm.traffic import Cost, bytes_sent, payload_bytes
 from jaxsgd.schemes.base import Scheme
+from jaxsgd.testing.instructions import collectives, executions
+from jaxsgd.testing.problem import RATE, SHAPES, Problem, step_function
 from jaxsgd.transform.distribute import Distributed, distribute
 from jaxsgd.trees import Tree
-
-_RATE = 0.05
-SHAPES = {"bias": (5,), "kernel": (12, 10), "scalar": (), "stack": (2, 5, 9)}
-_COLLECTIVE = re.compile(
-    r"%?([\w.-]+) = (\(.*?\)|\S+) (all-reduce|all-gather|all-to-all|collective-permute)\("
-)
 
 
 def check_scheme(
@@ -44,7 +26,7 @@ def check_scheme(
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 7,
     tolerance: float = 1e-4,
-    learning_rate: float = _RATE,
+    learning_rate: float = RATE,
 ) -> None:
     """Raises AssertionError unless, on a small problem, the scheme:
 
@@ -65,12 +47,12 @@ def check_scheme(
     one_step = step_function(tx, learning_rate)
     first = jax.device_get(replicate((problem.start, tx.init(problem.start)), workers))
 
-    def advance(step: Callable[..., Any], held: Tree, steps: int) -> Tree:
+    def advance(step: Function, held: Tree, steps: int) -> Tree:
         for _ in range(steps):
             held = jax.device_get(step(*held, problem.a, problem.b))
         return held
 
-    def vmapped() -> Callable[..., Any]:
+    def vmapped() -> Function:
         return jax.jit(jax.vmap(one_step, axis_name="workers"))
 
     step = vmapped()
@@ -90,7 +72,7 @@ def check_scheme(
     _check_leaves(tx, problem, steps, learning_rate)
     expected_params, expected_state = expected
 
-    def agrees(step: Callable[..., Any], where: str) -> None:
+    def agrees(step: Function, where: str) -> None:
         params, state = advance(step, first, steps)
         _compare(params, expected_params, tolerance, where)
         for count in (bytes_sent, payload_bytes):
@@ -122,42 +104,10 @@ def check_scheme(
     assert -1e-6 <= real - counted <= padding + 1e-6, f"counted {counted} bytes, but sent {real}"
 
 
-class Outcome(NamedTuple):
-    """What `try_scheme` has found."""
-
-    error: float  # the result's distance from the optimum, as a share of that at the start
-    bytes_sent: float
-
-    def __repr__(self) -> str:
-        return f"error {self.error:.3f}, {self.bytes_sent:,.0f} bytes sent"
-
-
-def try_scheme(scheme: Scheme, workers: int = 8, steps: int = 100) -> Outcome:
-    """A first look at a scheme: plain SGD on a quadratic problem of 216 parameters.
-
-    Each worker has an optimum of its own, and the error is from that of their mean loss.
-    """
-    problem = Problem(workers)
-    tx = distribute(optax.sgd(_RATE), scheme, workers)
-    one_step = step_function(tx)
-
-    def run(a: Tree, b: Tree) -> tuple[Tree, Tree]:
-        first = problem.start, tx.init(problem.start)
-        return jax.lax.fori_loop(0, steps, lambda _, held: one_step(*held, a, b), first)
-
-    def distance(params: Tree) -> float:
-        return float(trees.norm(trees.subtract(params, problem.optimum)))
-
-    params, state = jax.jit(jax.vmap(run, axis_name="workers"))(problem.a, problem.b)
-    params, state = tx.close(params, state, learning_rate=_RATE)
-    result = jax.jit(tx.result)(params, state)
-    return Outcome(distance(result) / distance(problem.start), bytes_sent(state))
-
-
-def _check_leaves(tx: Distributed, problem: "Problem", steps: int, learning_rate: float) -> None:
+def _check_leaves(tx: Distributed, problem: Problem, steps: int, learning_rate: float) -> None:
     """Takes each step on a tree of mixed types, and again on its values in float32."""
     types = dict.fromkeys(SHAPES, "float32") | {"kernel": "bfloat16", "stack": "float16"}
-    others = {
+    others: Tree = {
         "count": np.int32([7, 2**24 + 1]),
         "empty": np.zeros((0, 3), "f4"),
         "mask": np.eye(2) > 0,
@@ -182,7 +132,8 @@ def _check_leaves(tx: Distributed, problem: "Problem", steps: int, learning_rate
     def run(target: Tree) -> Tree:
         start = rounded(jax.tree.map(jnp.asarray, problem.start))
         carried = start, tx.init(start | others)
-        return jax.lax.scan(lambda carried, _: step(carried, target), carried, length=steps)[1]
+        _, seen = jax.lax.scan(lambda carried, _: step(carried, target), carried, length=steps)
+        return seen
 
     found, exact = jax.device_get(jax.jit(jax.vmap(run, axis_name="workers"))(problem.b))
     for name, leaf in others.items():
@@ -194,43 +145,7 @@ def _check_leaves(tx: Distributed, problem: "Problem", steps: int, learning_rate
         assert error <= limit, f"the {dtype} leaf is {error:.3g} off float32's result"
 
 
-class Problem:
-    """Worker i's loss is sum(a_i (x - b_i)^2) / 2, for each leaf."""
-
-    def __init__(self, workers: int, dtype: type = np.float32, shapes: dict = SHAPES) -> None:
-        rng = np.random.default_rng(0)
-
-        def draw(function: Callable[[tuple], Any], *leading: int) -> dict[str, np.ndarray]:
-            return {k: np.asarray(function((*leading, *s)), dtype) for k, s in shapes.items()}
-
-        self.workers = workers
-        self.start = draw(lambda shape: rng.normal(size=shape))
-        self.a = draw(lambda shape: rng.uniform(0.5, 1.5, shape), workers)
-        self.b = draw(lambda shape: rng.normal(size=shape), workers)
-
-    @property
-    def optimum(self) -> Tree:
-        return jax.tree.map(lambda a, b: (a * b).sum(0) / a.sum(0), self.a, self.b)
-
-
-def step_function(
-    tx: optax.GradientTransformation, learning_rate: float = _RATE
-) -> Callable[..., tuple[Tree, Tree]]:
-    """One worker's step on a `Problem`."""
-
-    def step(params: Tree, state: Tree, a: Tree, b: Tree) -> tuple[Tree, Tree]:
-        def grad_fn(params: Tree, *_: Tree) -> Tree:
-            return jax.tree.map(lambda x, a, b: a * (x - b), params, a, b)
-
-        update = optax.with_extra_args_support(tx).update
-        extra = {"learning_rate": learning_rate, "grad_fn": grad_fn}
-        updates, state = update(grad_fn(params), state, params, **extra)
-        return optax.apply_updates(params, updates), state
-
-    return step
-
-
-def under_shard_map(function: Callable[..., Any], workers: int) -> Any:
+def under_shard_map(function: Function, workers: int) -> jax.stages.Wrapped:
     def on_device(*arguments: Tree) -> Tree:
         results = function(*jax.tree.map(lambda x: x[0], arguments))
         return jax.tree.map(lambda x: x[None], results)
@@ -240,34 +155,11 @@ def under_shard_map(function: Callable[..., Any], workers: int) -> Any:
     return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec))
 
 
-def collectives(compiled: Any) -> dict[str, tuple[str, int]]:
-    """For each collective instruction of a program: its kind, and the bytes of its result."""
-    found = {}
-    for name, shapes, kind in _COLLECTIVE.findall(compiled.as_text()):
-        arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shapes)
-        sizes = (int(b or 8) // 8 * math.prod(map(int, re.findall(r"\d+", d))) for b, d in arrays)
-        found[name] = kind, sum(sizes)
-    return found
-
-
-@contextlib.contextmanager
-def executions() -> Iterator[collections.Counter[str]]:
-    """Yields a counter that, afterwards, holds how often each instruction ran on any CPU device."""
-    counts: collections.Counter[str] = collections.Counter()
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            yield counts
-        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-        counts.update(e.name for plane in trace.planes for line in plane.lines for e in line.events)
-
-
 def _differ(a: Tree, b: Tree) -> bool:
     return not all(jax.tree.leaves(jax.tree.map(np.allclose, a, b)))
 
 
-def _types(tree: Tree) -> Any:
+def _types(tree: Tree) -> tuple[object, list[tuple]]:
     return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
 
