@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxsgd.averages.base import Average
 from jaxsgd.errors import check_whole
 
+_MOST_SWAPPED = 16  # rows; the swaps grow with the square of their number
+
 
 @dataclasses.dataclass(frozen=True)
 class median(Average):
@@ -54,8 +56,20 @@ def _middle(rows: jax.Array, takes_part: jax.Array, trim: int) -> jax.Array:
     """Trims less where nothing would be left. NaN counts as the highest value."""
     count = takes_part.sum()
     dropped = jnp.clip((count - 1) // 2, 0, trim)
-    ordered = jnp.sort(jnp.where(takes_part[:, None], rows, jnp.nan), axis=0)
+    ordered = _sorted(jnp.where(takes_part[:, None] & ~jnp.isnan(rows), rows, jnp.inf))
     ranks = jnp.arange(len(rows))
     is_kept = (dropped <= ranks) & (ranks < count - dropped)
     total = jnp.where(is_kept[:, None], ordered, 0).sum(0)
     return total / jnp.maximum(is_kept.sum(), 1).astype(total.dtype)
+
+
+def _sorted(rows: jax.Array) -> jax.Array:
+    """Each column. Neighbouring rows swap whole, which for a few is much faster than XLA's sort."""
+    if len(rows) > _MOST_SWAPPED:
+        return jnp.sort(rows, axis=0)
+    ordered = list(rows)
+    for sweep in range(len(ordered)):
+        for low in range(sweep % 2, len(ordered) - 1, 2):
+            pair = ordered[low : low + 2]
+            ordered[low : low + 2] = jnp.minimum(*pair), jnp.maximum(*pair)
+    return jnp.stack(ordered)

@@ -53,7 +53,8 @@ class Objective:
         factor = self.clip_norm / jnp.maximum(
             trees.norm(trees.widen(slope.gradient)), self.clip_norm
         )
-        return slope._replace(gradient=trees.scale(slope.gradient, factor))
+        clipped = trees.scale(slope.gradient, lax.optimization_barrier(factor))
+        return slope._replace(gradient=lax.optimization_barrier(clipped))
 
     def value(self, params: Tree, situation: Situation) -> jax.Array:
         """By the model's own layers, which an optimizer can differentiate in any mode."""

@@ -159,6 +159,12 @@ def test_trimming_agrees_with_numpy_among_those_that_take_part(takes_part, trim)
     assert_close(jaxsgd.trimmed_mean(trim).combine(rows, weights), expected)
 
 
+@pytest.mark.parametrize("workers", [16, 17])
+def test_a_median_takes_nan_for_the_highest_value(workers):
+    rows = np.float32([np.nan, *range(workers - 1)])[:, None]
+    assert jaxsgd.median().combine(rows, np.ones(workers)) == (workers - 1) / 2
+
+
 @pytest.mark.parametrize(
     ("average", "expected"), [(jaxsgd.median(), 1.545455), (jaxsgd.trimmed_mean(2), 1.727273)]
 )
