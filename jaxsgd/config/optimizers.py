@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 import optax
 
+from jaxsgd import trees
 from jaxsgd.errors import UsageError, check_optimizer
 from jaxsgd.trees import Tree
 
@@ -75,6 +76,8 @@ def _with_decay(factory: Factory, weight_decay: float) -> Factory:
     if weight_decay and given.get("weight_decay", weight_decay) != weight_decay:
         raise UsageError("weight_decay is set both as a key and in the optimizer; keep one")
     weight_decay = given.get("weight_decay", weight_decay)
+    if weight_decay and getattr(factory, "func", factory) is optax.contrib.muon:
+        return functools.partial(_muon, factory, weight_decay, given)
     for mask in ("mask", "weight_decay_mask"):
         if mask in inspect.signature(factory).parameters:
             arguments = {"weight_decay": weight_decay, mask: given.get(mask, decay_mask)}
@@ -89,3 +92,19 @@ def _with_decay(factory: Factory, weight_decay: float) -> Factory:
         {"on": factory(rate, weight_decay=weight_decay), "off": factory(rate, weight_decay=0.0)},
         labels,
     )
+
+
+def _muon(
+    factory: Factory, weight_decay: float, given: dict[str, Tree], rate: float
+) -> optax.GradientTransformation:
+    """Muon leaves all but matrices to Adam, which has a decay of its own, and no mask."""
+    mask = given.get("weight_decay_mask", decay_mask)
+    decays = {"weight_decay": weight_decay, "adam_weight_decay": weight_decay}
+    muon = factory(rate, **decays | {"weight_decay_mask": mask} | given)
+
+    def update(updates: Tree, state: Tree, params: Tree) -> Tree:
+        # It reads the parameters only to decay them, so zeros do the work of a mask.
+        decaying = mask(params) if callable(mask) else mask
+        return muon.update(updates, state, jax.tree.map(trees.masked, decaying, params))
+
+    return muon if "adam_weight_decay" in given else optax.GradientTransformation(muon.init, update)

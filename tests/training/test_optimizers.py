@@ -24,7 +24,7 @@ def first_update(text, weight_decay):
     return optimizer.update(gradient, optimizer.init(PARAMS), PARAMS, learning_rate=0.5)[0]
 
 
-@pytest.mark.parametrize("text", ["sgd", "adamw", "lion", "novograd", "adadelta", "lars"])
+@pytest.mark.parametrize("text", ["sgd", "adamw", "lion", "novograd", "adadelta", "lars", "muon"])
 def test_decay_reaches_kernels_only(text):
     with_decay, without = first_update(text, 0.1), first_update(text, 0.0)
     changed = jax.tree.map(lambda a, b: bool((a != b).any()), with_decay, without)
@@ -34,6 +34,15 @@ def test_decay_reaches_kernels_only(text):
 @pytest.mark.parametrize(("text", "kernel"), [("sgd", -0.55), ("adam", -0.5), ("adamw", -0.55)])
 def test_decay_joins_the_gradient_unless_the_optimizer_has_its_own(text, kernel):
     assert_close(first_update(text, 0.1)["kernel"], np.where(np.eye(2), kernel, -0.5))
+
+
+@pytest.mark.parametrize("text", ["adamw", "muon"])
+def test_decoupled_decay_reaches_kernels_of_every_rank(text):
+    params = {name: jnp.full([2] * rank, 3.0) for name, rank in [("b", 1), ("w", 2), ("conv", 4)]}
+    optimizer = scheduled(choose_factory(text).value, 0.5, 0.1)
+    nothing = jax.tree.map(jnp.zeros_like, params)
+    updates, _ = optimizer.update(nothing, optimizer.init(params), params, learning_rate=0.5)
+    assert_close(updates, {"b": 0.0, "w": -0.15, "conv": -0.15})
 
 
 def test_cosine_is_optaxs_after_the_warm_up():
