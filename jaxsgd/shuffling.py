@@ -27,7 +27,9 @@ def shuffled(
         return jnp.where(swap == 1, partner, position), None
 
     first = positions.astype(jnp.uint32) + 0 * salt  # takes on the key's `shard_map` type
-    last, _ = lax.scan(swap_or_not, first, jnp.arange(_ROUNDS, dtype=jnp.uint32))
+    rounds = jnp.arange(_ROUNDS, dtype=jnp.uint32)
+    # A loop compiles sooner, but a GPU would launch kernels for each of its rounds.
+    last, _ = lax.scan(swap_or_not, first, rounds, unroll=jax.default_backend() == "gpu")
     return last.astype(jnp.int32)
 
 

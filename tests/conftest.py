@@ -5,11 +5,10 @@ import hypothesis
 import jax
 import pytest
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
-# Tests compile much and compute little.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if os.environ["JAX_PLATFORMS"] == "cpu":  # tests compile much and compute little
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 hypothesis.settings.register_profile(
     "quick", deadline=None, derandomize=True, max_examples=25, database=None

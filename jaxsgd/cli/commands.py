@@ -18,6 +18,7 @@ from jaxsgd.studies.report import report
 from jaxsgd.training import profiling
 from jaxsgd.training.dealing import reader_for
 from jaxsgd.training.loop import Run
+from jaxsgd.training.memory import naming_the_cure
 from jaxsgd.training.planning import make_plan
 from jaxsgd.training.signals import Interrupted
 
@@ -63,7 +64,7 @@ def _train(options: flags.FlagValues) -> None:
     hosts = options.coordinator, options.processes, options.process_id
     if options.distributed or hosts != (None, None, None):
         connect(*hosts)
-    name, config, overrides = _configure(options)
+    name, config, overrides = configure(options)
     plan = make_plan(
         Settings.from_config(overridden(config, overrides)), reader_for(options.workdir)
     )
@@ -71,14 +72,17 @@ def _train(options: flags.FlagValues) -> None:
     if options.profile:
         folder = run.folder.path / "profile"
         print("Compiling and timing each part of a step", flush=True)
-        seconds = profiling.profile(plan.program, plan.origin, plan.supply().sample(), folder)
+        with naming_the_cure():
+            run.engine.choose_form(print)
+            feed = run.engine.supply.sample()
+            seconds = profiling.profile(run.engine.program, plan.origin, feed, folder)
         print(profiling.report(seconds, folder))
     else:
         run.finish()
 
 
 def _compare(options: flags.FlagValues, network: dict[str, Any]) -> None:
-    name, config, overrides = _configure(options)
+    name, config, overrides = configure(options)
     config = overridden(config, overrides)
     sweep = parse_sweeps(options.sweep or [])
     if options.compare:
@@ -95,7 +99,7 @@ def _compare(options: flags.FlagValues, network: dict[str, Any]) -> None:
     compare(config, entries, workdir, **given, **network)
 
 
-def _configure(options: flags.FlagValues) -> tuple[str, dict[str, Any], dict[str, Any]]:
+def configure(options: flags.FlagValues) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The config's name, its keys, and those that the command line overrides."""
     if not options.config:
         raise UsageError("give --config=FILE, or a shipped name such as --config=digits_ring")

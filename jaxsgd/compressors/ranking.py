@@ -1,4 +1,4 @@
-"""An exact top-k without a sort."""
+"""An exact top-k."""
 
 import functools
 import math
@@ -22,6 +22,15 @@ def largest(vector: jax.Array, count: int) -> jax.Array:
     """The positions of the `count` largest magnitudes. Of equal ones, the first are taken."""
     # Floats that are not negative sort as their bits do.
     keys = jnp.abs(vector).view(f"int{8 * vector.dtype.itemsize}")
+    # A sort is slow on a CPU, and a search takes an accelerator many launches.
+    return lax.platform_dependent(
+        keys,
+        cpu=functools.partial(_search, count=count),
+        default=lambda keys: lax.top_k(keys, count)[1],
+    )
+
+
+def _search(keys: jax.Array, count: int) -> jax.Array:
     rows = lax.optimization_barrier(lax.optimization_barrier(padded(keys, 32)).reshape(-1, 32).T)
     cut = _cut(rows, count)
     # Bit j of word i stands for entry 32 i + j. Those above the cut come first, then those on it.

@@ -4,8 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxsgd import trees
+from jaxsgd.comm.axes import vary, varying_axes
 from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor
 from jaxsgd.compressors.ranking import largest, slots
@@ -84,5 +86,19 @@ class threshold(Sparse):
 
 def scatter(indices: jax.Array, entries: jax.Array, like: Tree) -> Tree:
     """Zeros shaped as `like`, with `entries` added at `indices` of the flat vector."""
-    vector = jnp.zeros(trees.size(like), entries.dtype)
-    return trees.unflatten(vector.at[indices.ravel()].add(entries.ravel()), like)
+    messages = indices.reshape(-1, indices.shape[-1]), entries.reshape(-1, indices.shape[-1])
+    return trees.unflatten(add_in_order(trees.size(like), *messages), like)
+
+
+def add_in_order(size: int, indices: jax.Array, entries: jax.Array) -> jax.Array:
+    """`size` zeros, with a stack of messages added at their indices, first to last.
+
+    Within one scatter, an accelerator adds in any order. Replicas would round differently.
+    """
+
+    def add(total: jax.Array, message: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total.at[message[0]].add(message[1]), None
+
+    zeros = vary(jnp.zeros(size, entries.dtype), varying_axes((indices, entries)))
+    total, _ = lax.scan(add, zeros, (indices, entries), unroll=len(indices) <= 8)
+    return total

@@ -70,7 +70,7 @@ class Settings:
     weight_decay: float = _key(0.0, float, "skips biases and normalisation parameters")
     clip_norm: float | None = _key(None, float, "clips each worker's gradient by its global norm")
     scheme: str | Scheme = _key("allreduce()", object, "what workers exchange, and when")
-    precision: str = _key("float32", str, "or bfloat16, or float16; parameters stay float32")
+    precision: str = _key("float32", str, "or tensorfloat32, bfloat16 or float16, in training")
     eval_every: int | None = _key(None, int, "in steps; unset: each epoch, or 20 times if fewer")
     eval_workers: bool = _key(False, bool, "also test each worker's own model")
     checkpoint_every: int | None = _key(None, int, "in steps; unset: about once a minute")
@@ -94,7 +94,7 @@ class Settings:
         check_number("weight_decay", self.weight_decay, "[0, inf)")
         if self.clip_norm is not None:
             check_number("clip_norm", self.clip_norm, "(0, inf)")
-        check_choice("precision", self.precision, "float32", "bfloat16", "float16")
+        check_choice("precision", self.precision, "float32", "tensorfloat32", "bfloat16", "float16")
         check_number("validation", self.validation, "[0, 1)")
         sources = str | os.PathLike | Arrays | Iterators
         self._check_kind("dataset", sources, "a name, a path, from_arrays or from_iterators")

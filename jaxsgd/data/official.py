@@ -13,6 +13,8 @@ from jaxsgd.data.images import is_image_folder, read_folder
 from jaxsgd.data.published import SOURCES, Source
 from jaxsgd.errors import UsageError
 
+_RETRIES = 2  # after one second, and after two more
+
 
 def read_official(name: str, data_dir: Path | None, image_size: int | None) -> Dataset:
     source = SOURCES[name]
@@ -60,8 +62,9 @@ def _download(name: str, file: str, folder: Path) -> Path:
     print(f"Downloading {source.url}{file}", flush=True)
     pooch.get_logger().setLevel("WARNING")
     try:
-        checksum = f"sha256:{source.downloads[file]}"
-        return Path(pooch.retrieve(source.url + file, checksum, fname=file, path=folder))
+        checksums = {file: f"sha256:{source.downloads[file]}"}
+        site = pooch.Pooch(folder, source.url, checksums, retry_if_failed=_RETRIES)
+        return Path(site.fetch(file, progressbar=True))
     except (OSError, ValueError) as error:
         cause = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
         raise UsageError(

@@ -1,5 +1,6 @@
 """Image classification data sets from TensorFlow Datasets."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ def read_tfds(name: str, data_dir: Path | None, image_size: int | None) -> Datas
 
         builder = tfds.builder(name, data_dir=data_dir)
         if not builder.is_prepared():
+            _hide_gpus_from_tensorflow()
             builder.download_and_prepare()
     except ImportError as error:
         raise UsageError(
@@ -30,6 +32,14 @@ def read_tfds(name: str, data_dir: Path | None, image_size: int | None) -> Datas
         raise UsageError(f"cannot prepare dataset 'tfds:{name}': {first_line(error)}") from None
     files = sorted(Path(builder.data_dir).iterdir())
     return cached(f"{builder.data_dir} {image_size}", files, lambda: _decode(builder, image_size))
+
+
+def _hide_gpus_from_tensorflow() -> None:
+    """It would take their memory from JAX."""
+    import tensorflow as tf
+
+    with contextlib.suppress(RuntimeError):  # the user has started it, and it keeps what it has
+        tf.config.set_visible_devices([], "GPU")
 
 
 def _decode(builder: Any, image_size: int | None) -> Dataset:
@@ -44,9 +54,7 @@ def _decode(builder: Any, image_size: int | None) -> Dataset:
     def examples(split: str) -> Iterable[dict[str, Any]]:
         if info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
             return builder.as_data_source(split)
-        import tensorflow as tf
-
-        tf.config.set_visible_devices([], "GPU")  # or TensorFlow takes its memory from JAX
+        _hide_gpus_from_tensorflow()
         return tfds.as_numpy(builder.as_dataset(split=split))
 
     # Some data sets keep their test labels secret, as -1.

@@ -7,7 +7,7 @@ import socket
 import jax
 
 from jaxsgd.errors import UsageError, check_whole, first_line
-from jaxsgd.hosts import cluster, lifeline, messages
+from jaxsgd.hosts import cluster, gpus, lifeline, messages
 
 _FROZEN_SECONDS = 3600  # that a process may be suspended; `lifeline` finds a dead one much sooner
 
@@ -17,11 +17,13 @@ def connect(
 ) -> None:
     """Makes this process one of several that train together. Call it before JAX does anything.
 
+    It takes all of its machine's GPUs, or an equal share if other processes see them too.
+
     The transport has no authentication and no encryption: use a network that you trust.
 
     Args:
       coordinator: "HOST:PORT" of process 0, which listens only there. Leave out all three
-        arguments where JAX detects the cluster: SLURM, Open MPI and TPU pods.
+        arguments where JAX detects the cluster: SLURM, Open MPI 4 and TPU pods.
       processes: their number.
       process_id: this one's, from 0.
 
@@ -42,10 +44,11 @@ def connect(
         )
     except (ValueError, RuntimeError) as error:
         raise UsageError(
-            f"cannot join the other processes ({first_line(error)}); outside SLURM, Open MPI and "
+            f"cannot join the other processes ({first_line(error)}); outside SLURM, Open MPI 4 and "
             "TPU pods, give --coordinator=HOST:PORT --processes=P --process_id=I"
         ) from None
     cluster.private().listen_on(_attach())
+    gpus.take_share()
 
 
 def attach() -> None:

@@ -1,1 +1,1 @@
-"""Faster forms of layers on a CPU, which `rewrite` swaps into any model."""
+"""Faster forms of layers, which are swapped into any model as it is traced."""

@@ -1,7 +1,7 @@
-"""Two-dimensional convolutions for a CPU, on (batch, height, width, channels) images.
+"""Two-dimensional convolutions as matrix products, on (batch, height, width, channels) images.
 
-XLA lays out a convolution's operands only at the top level of a program, so inside a loop its own
-backward pass is ten times slower. All methods here come down to matrix products.
+On a CPU, XLA lays out a convolution's operands only at the top level of a program, so inside a
+loop its own backward pass is ten times slower.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jaxsgd.kernels.windows import Geometry, add_up, pad, taps
 
 @functools.partial(jax.jit, static_argnums=2)
 def convolve(images: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    """`lax.conv_general_dilated` with an HWIO kernel, by the fastest method for the shapes.
+    """`lax.conv_general_dilated` with an HWIO kernel, by a CPU's fastest method for the shapes.
 
     A kernel that spans only some of the input channels cuts them into groups.
     """
@@ -40,8 +40,19 @@ def convolve(images: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Ar
     return y.astype(images.dtype)
 
 
+def as_product(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
+    """For an accelerator: one product, which a `vmap` over workers makes a batched one."""
+    if w.shape[2] == 1 < x.shape[3] == w.shape[3]:
+        return _depthwise(x, w, geometry)
+    groups = x.shape[3] // w.shape[2]
+    windows = jnp.stack(taps(x, w.shape, geometry), axis=3)
+    windows = windows.reshape(*windows.shape[:4], groups, -1)
+    filters = w.reshape(-1, w.shape[2], groups, w.shape[3] // groups)
+    return lax.collapse(jnp.einsum("bijtgc,tcgo->bijgo", windows, filters), 3)
+
+
 def _depthwise(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
-    filters = w.reshape(-1, w.shape[3])
+    filters = w.reshape(-1, 1, 1, 1, w.shape[3])
     return add_up([tap * filters[k] for k, tap in enumerate(taps(x, w.shape, geometry))])
 
 

@@ -1,1 +1,1 @@
-"""Plain Flax Linen models, one file for each family. They know nothing of schemes or tuning."""
+"""The built-in Linen models, one file for each family, and the adapters for a user's own."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError
-from jaxsgd.kernels.rewrite import tuned
 from jaxsgd.models.adapters import adapt
 from jaxsgd.models.adapters.base import Adapter, Applied, Model, Variables, split_variables
 from jaxsgd.models.base import Classifier
@@ -67,15 +66,11 @@ class Network:
         return x
 
     def apply(self, variables: Variables, prepared: Tree, key: jax.Array, train: bool) -> Applied:
-        """As the adapter does it, but by the fast layers."""
-        params, statistics = split_variables(variables)
-
-        def apply(params: Tree, x: Tree) -> Applied:
-            outputs, changed = self.adapter.apply({"params": params, **statistics}, x, key, train)
-            kept = {name: changed[name] for name in statistics}
-            return Applied(outputs, trees.cast_like(kept, statistics))
-
-        return tuned(apply, params, prepared)
+        """As the adapter does it, but the statistics keep their collections and types."""
+        _, statistics = split_variables(variables)
+        outputs, changed = self.adapter.apply(variables, prepared, key, train)
+        kept = {name: changed[name] for name in statistics}
+        return Applied(outputs, trees.cast_like(kept, statistics))
 
 
 def awaits_outputs(model: Model) -> bool:

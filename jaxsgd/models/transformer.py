@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsgd.errors import UsageError, check_whole
+from jaxsgd.kernels.attention import causal_attention
 from jaxsgd.models.base import Classifier
 
 
@@ -45,7 +46,7 @@ class transformer(Classifier):
             query, key, value = jnp.split(mixed.reshape(*tokens.shape, 3 * self.heads, -1), 3, 2)
             query = _rotate(query)
             key = _rotate(key)
-            heard = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+            heard = causal_attention(query, key, value)
             x += nn.Dense(self.width, use_bias=False)(heard.reshape(x.shape))
             hidden = nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
             x += nn.Dense(self.width)(hidden)

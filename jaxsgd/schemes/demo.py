@@ -9,6 +9,7 @@ import scipy.fft
 from jax import lax
 
 from jaxsgd.comm.workers import Workers
+from jaxsgd.compressors.sparse import add_in_order
 from jaxsgd.errors import check_number, check_whole
 from jaxsgd.schemes.base import Replica, Scheme
 
@@ -59,9 +60,10 @@ class demo(Scheme):
         signs = []
         gathered = workers.gather(messages)
         for leaf, like, (values, indices) in zip(leaves, kept, gathered, strict=True):
-            blocks = np.arange(len(like))[None, :, None]
-            entries = jnp.zeros(like.shape, like.dtype).at[blocks, indices]
-            mean = entries.add(values) / jnp.maximum(entries.add(1), 1)
+            places = np.arange(0, like.size, like.shape[1])[None, :, None] + indices.astype(int)
+            total = add_in_order(like.size, places, values)
+            senders = jnp.zeros_like(total, np.int32).at[places].add(1)
+            mean = (total / jnp.maximum(senders, 1)).reshape(like.shape)
             signs.append(self._signs(mean, leaf))
         return me.replace(gradient=jax.tree.unflatten(structure, signs), state=kept)
 

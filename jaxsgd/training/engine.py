@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax.stages import Lowered
 
 from jaxsgd import trees
-from jaxsgd.data.cache import cache_folder
 from jaxsgd.models.adapters.base import Variables
 from jaxsgd.training.evaluation import Evaluator, Figures
 from jaxsgd.training.memory import check_fits
 from jaxsgd.training.plan import Plan
+from jaxsgd.training.racing import fastest
 from jaxsgd.training.step import Carry, Program
 from jaxsgd.training.supplies import Supply
 from jaxsgd.trees import Tree
@@ -42,9 +43,8 @@ class Engine:
     def first(self) -> Carry:
         return self.program.first(*self._plan.origin)
 
-    def compile(self, announce: Callable[[], None]) -> int:
+    def compile(self, announce: Callable[[], None], say: Callable[[str], None]) -> int:
         """Refuses a run that cannot fit. Gives the bytes of scratch memory on this host's CPU."""
-        _keep_compilations()
         layout = self.program.layout
         params = self._plan.variables["params"]
         frozen = trees.pick(params, [not trains for trains in self.program.trainable]).leaves
@@ -53,10 +53,10 @@ class Engine:
         batch = 4 * self.program.objective.network.input_values * self._plan.settings.batch_size
         fits(scratch=trees.nbytes(self.shapes.params) / layout.devices + batch * layout.slots)
 
-        lowered = self.program.advance.lower(
-            self.shapes, self.frozen, self.supply.sample(), np.int32(0)
-        )
+        lowered = self._lower()
         announce()
+        if self.choose_form(say):
+            lowered = self._lower()
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return 0
         self._advance = compiled = lowered.compile()
@@ -74,9 +74,17 @@ class Engine:
     def evaluate(self, stack: Carry) -> tuple[Variables, Figures]:
         return self.evaluator(stack, self.frozen)
 
+    def _lower(self) -> Lowered:
+        feed = self.supply.sample()
+        return self.program.advance.lower(self.shapes, self.frozen, feed, np.int32(0))
 
-def _keep_compilations() -> None:
-    """Turns on JAX's compilation cache. It holds code, so it goes in the user's own folder."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    def choose_form(self, say: Callable[[str], None]) -> bool:
+        """Says whether the program has changed."""
+        forms = self.program.forms(self._plan.variables)
+        if len(forms) == 1:
+            return False
+        form = fastest(self.program, forms, (self.first(), self.frozen, self.supply.sample()), say)
+        if form is self.program.objective.form:
+            return False
+        self.program = self.program.in_form(form)
+        return True

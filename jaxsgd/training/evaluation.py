@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.stages import Lowered
 
 from jaxsgd import trees
 from jaxsgd.comm.placement import Function, Layout
 from jaxsgd.comm.traffic import Cost, Traffic, bytes_sent, message_rounds, payload_bytes
 from jaxsgd.data.dataset import Split
-from jaxsgd.kernels.rewrite import jit
+from jaxsgd.kernels.compiling import jit
 from jaxsgd.leaves import Leaves
 from jaxsgd.models.adapters.base import Variables
 from jaxsgd.training import supplies
+from jaxsgd.training.feeds import Flat
 from jaxsgd.training.freezing import rejoined
 from jaxsgd.training.losses import Scores
 from jaxsgd.training.objective import Objective
@@ -25,7 +27,8 @@ from jaxsgd.training.step import Carry, Tally
 from jaxsgd.transform.stepper import Stepper, Summary
 from jaxsgd.trees import Tree
 
-_BATCH_VALUES = 2**17  # input values in a test batch: few enough for a CPU's cache
+_CPU_VALUES = 2**17  # input values in a test batch: few enough for a CPU's cache
+_ACCELERATOR_VALUES = 2**20
 _TOKEN_VALUES = 64  # a token stands for a whole vector of features
 
 Figures = dict[str, float | None]
@@ -34,7 +37,7 @@ Figures = dict[str, float | None]
 class Portion(NamedTuple):
     """Batches of test examples."""
 
-    examples: Split
+    examples: Flat
     is_real: Tree  # False for padding
 
 
@@ -91,6 +94,19 @@ class Evaluator:
         variables = {"params": rejoined(summary.params, frozen), **summary.statistics}
         return jax.device_get(variables), figures
 
+    def lowered(self, stack: Carry, frozen: Tree) -> dict[str, Lowered]:
+        """The programs of an evaluation. The arguments may be shapes."""
+        summary, _, _ = self._sum_up.eval_shape(stack)
+        model = summary.params, summary.statistics, frozen
+        programs = {
+            "averaging": self._sum_up.lower(stack),
+            "testing": self._score_result.lower(*model, self._place(0)),
+        }
+        if self._each_worker:
+            models = stack.params, stack.stats, frozen
+            programs["testing each worker"] = self._score_each.lower(*models, self._place(0))
+        return programs
+
     def bytes_sent(self, stack: Carry) -> float:
         """What one evaluation's averages cost, in the units of `jaxsgd.bytes_sent`."""
         workers = self._layout.workers
@@ -130,7 +146,7 @@ class Evaluator:
         variables = {"params": rejoined(params, frozen), **statistics}
 
         def score(batch: Portion) -> Scores:
-            named = self._objective.test_scores(variables, batch.examples)
+            named = self._objective.test_scores(variables, batch.examples.take(...))
             return {name: jnp.where(batch.is_real, x, 0).sum() for name, x in named.items()}
 
         return lax.map(score, portion)
@@ -151,7 +167,8 @@ class Evaluator:
 
         def on_device(device: int) -> Portion:
             rows = self._rows[number, device][None]
-            return Portion(examples.take(rows % examples.size), is_real=rows < examples.size)
+            batches = Flat.of(examples.take(rows % examples.size), leading=3)
+            return Portion(batches, is_real=rows < examples.size)
 
         return self._layout.place(on_device)
 
@@ -166,7 +183,8 @@ class Evaluator:
         portions = math.ceil(nbytes / (4 * supplies.BLOCK_BYTES))
         values = self._objective.network.input_values
         values *= _TOKEN_VALUES if self._held_out.is_text else 1
-        batches = math.ceil(on_device / portions / max(least_batch, _BATCH_VALUES // values))
+        room = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
+        batches = math.ceil(on_device / portions / max(least_batch, room // values))
         batch = math.ceil(on_device / portions / batches)
         shape = portions, self._layout.devices, batches, batch
         return np.arange(math.prod(shape)).reshape(shape)

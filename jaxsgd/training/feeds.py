@@ -1,9 +1,11 @@
 """Training examples on a device, and drawing a worker's batch from them."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxsgd.comm.workers import Workers
 from jaxsgd.data.batches import batch_rows, crop_and_flip
@@ -12,10 +14,35 @@ from jaxsgd.training import keys
 from jaxsgd.trees import Tree
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """Examples with each one's values in a row. A TPU would pad 3 channels to 128."""
+
+    rows: Split
+    shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, examples: Split, leading: int = 1) -> "Flat":
+        """The first `leading` axes count the examples."""
+
+        def flat(x: np.ndarray) -> np.ndarray:
+            return x.reshape(*x.shape[:leading], math.prod(x.shape[leading:]))
+
+        shapes = tuple(x.shape[leading:] for x in jax.tree.leaves(examples))
+        return cls(jax.tree.map(lambda x: flat(x) if x.ndim > leading else x, examples), shapes)
+
+    def take(self, index: Tree) -> Split:
+        leaves, structure = jax.tree.flatten(self.rows.take(index))
+        pairs = zip(leaves, self.shapes, strict=True)
+        shaped = [x.reshape(*x.shape[:-1], *shape) if shape else x for x, shape in pairs]
+        return jax.tree.unflatten(structure, shaped)
+
+
 class Shares(NamedTuple):
     """All that a device's clients have: client c has `size[c]` rows, from row `start[c]`."""
 
-    examples: Split
+    examples: Flat
     start: Tree
     size: Tree
 
@@ -26,7 +53,7 @@ class Shares(NamedTuple):
 class Block(NamedTuple):
     """The batches of a device's workers for some steps, as (slot, step, example, ...)."""
 
-    examples: Split
+    examples: Flat
     size: Tree
 
     def draw(self, workers: Workers, client: jax.Array, rows: jax.Array) -> Split:

@@ -13,7 +13,7 @@ from jaxsgd.data.dataset import Dataset, Split
 from jaxsgd.data.iterators import Iterators
 from jaxsgd.data.reader import Place, Reader
 from jaxsgd.errors import RunError, UsageError, describe_failure
-from jaxsgd.training.feeds import Block, Feed
+from jaxsgd.training.feeds import Block, Feed, Flat
 from jaxsgd.training.supplies import Ahead, Places
 
 _MOST_STEPS = 32  # in a block: the first step waits for a whole one
@@ -121,9 +121,8 @@ class Iterated(Ahead):
         layout = self._layout
 
         def on_device(device: int) -> Block:
-            return Block(
-                examples.take(layout.local_rows(device)), np.ones(layout.workers, np.int32)
-            )
+            own = Flat.of(examples.take(layout.local_rows(device)), leading=3)
+            return Block(own, np.ones(layout.workers, np.int32))
 
         return layout.place(on_device)
 

@@ -1,5 +1,6 @@
 """A run from start to end. The host only evaluates, logs and saves."""
 
+import functools
 import math
 import re
 import time
@@ -20,6 +21,7 @@ from jaxsgd.runs.rows import Row, has_ended
 from jaxsgd.training.console import Console
 from jaxsgd.training.dealing import reader_for
 from jaxsgd.training.engine import Engine
+from jaxsgd.training.memory import naming_the_cure
 from jaxsgd.training.pace import Pace
 from jaxsgd.training.plan import Plan
 from jaxsgd.training.planning import make_plan
@@ -86,7 +88,8 @@ class Run:
         try:
             self.store.check()
             earlier_rows = self.store.finished_rows()
-            rows = earlier_rows or self._train()
+            with naming_the_cure():
+                rows = earlier_rows or self._train()
         except OSError as error:
             cause = error.strerror or error
             raise RunError(
@@ -116,7 +119,8 @@ class Run:
     def _train(self) -> list[Row]:
         engine = self.engine
         # Everything that can still be refused is refused here, before anything is written.
-        scratch_bytes = engine.compile(lambda: self.console.introduce(self.plan.overview()))
+        introduce = functools.partial(self.console.introduce, self.plan.overview())
+        scratch_bytes = engine.compile(introduce, self.console.say)
         with self.store.claim():
             resumed = self.store.resume(engine.shapes, self.console.say)
             stack, self.progress = resumed or (engine.first(), self.progress)

@@ -1,13 +1,21 @@
-"""Refusing a run that cannot fit, before it starts."""
+"""Refusing a run that cannot fit: before it starts, where that can be foreseen."""
 
 import contextlib
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
+import jax
 import psutil
 
 from jaxsgd.comm.placement import Layout
 from jaxsgd.errors import UsageError
 from jaxsgd.runs.units import format_bytes
+
+_RUN_CURE = (
+    "lower workers, batch_size (accumulate makes up for it) or image_size, "
+    "choose a smaller model, or use more accelerators or hosts"
+)
 
 
 def room(layout: Layout) -> float:
@@ -24,9 +32,19 @@ def check_fits(layout: Layout, **needs: float) -> None:
         parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in needs.items())
         raise UsageError(
             f"this run needs about {format_bytes(total)} on each device ({parts}), where "
-            f"{format_bytes(limit)} is free; lower workers, batch_size or image_size, "
-            "choose a smaller model, or use more accelerators or hosts"
+            f"{format_bytes(limit)} is free; {_RUN_CURE}"
         )
+
+
+@contextlib.contextmanager
+def naming_the_cure(cure: str = _RUN_CURE) -> Iterator[None]:
+    """One line for the pages that XLA gives when memory runs out, in compiling or in running."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not re.search("RESOURCE_EXHAUSTED|(?i:out.of.memory|ALLOC_FAILED)", str(error)):
+            raise
+        raise UsageError(f"the device ran out of memory; {cure}") from None
 
 
 def _host_limit() -> int:

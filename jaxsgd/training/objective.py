@@ -9,12 +9,12 @@ from jax import lax
 
 from jaxsgd import trees
 from jaxsgd.data.dataset import Split
-from jaxsgd.kernels.rewrite import per_worker
+from jaxsgd.kernels.forms import Form, default_form
 from jaxsgd.models.adapters.base import Variables
 from jaxsgd.models.network import Network
 from jaxsgd.training.freezing import rejoined
 from jaxsgd.training.losses import Loss, scores
-from jaxsgd.training.precision import cast_floats
+from jaxsgd.training.precision import cast_floats, products_at
 from jaxsgd.trees import Scalar, Tree
 
 
@@ -41,6 +41,7 @@ class Objective:
     precision: str = "float32"
     accumulate: int = 1
     clip_norm: float | None = None
+    form: Form = dataclasses.field(default_factory=default_form)
 
     def slope(self, params: Tree, situation: Situation) -> Slope:
         """The mean over the step's `accumulate` batches, with the gradient clipped."""
@@ -61,14 +62,17 @@ class Objective:
 
         def on_batch(batch_and_key: tuple[Split, jax.Array]) -> jax.Array:
             batch, key = batch_and_key
-            variables, inputs = self._cast(params, situation._replace(batch=batch))
-            outputs, _ = self.network.adapter.apply(variables, inputs, key, train=True)
-            return scores(self.loss, outputs, batch.targets)["loss"].mean()
+            loss, _ = self._loss(params, situation._replace(batch=batch, key=key))
+            return loss
 
-        return lax.map(on_batch, self._batches(situation)).mean()
+        with products_at(self.precision):
+            return lax.map(on_batch, self._batches(situation)).mean()
 
     def test_scores(self, variables: Variables, batch: Split) -> dict[str, jax.Array]:
-        return scores(self.loss, self.network.infer(variables, batch.inputs), batch.targets)
+        def score() -> dict[str, jax.Array]:
+            return scores(self.loss, self.network.infer(variables, batch.inputs), batch.targets)
+
+        return self.form.call(score)
 
     def _mean_slope(self, params: Tree, situation: Situation) -> Slope:
         def add(total: Slope, batch_and_key: tuple[Split, jax.Array]) -> tuple[Slope, None]:
@@ -94,28 +98,24 @@ class Objective:
 
     def _batch_slope(self, params: Tree, situation: Situation) -> Slope:
         factor = jnp.asarray(situation.loss_scale, jnp.float32)
-        differentiate = per_worker(self._scaled_slope, weights=(params, situation.frozen))
-        slope = differentiate(params, situation._replace(loss_scale=factor))
-        # Fused with a sum over workers, the gradient would get fresh memory on every step.
-        gradient = trees.scale(lax.optimization_barrier(slope.gradient), 1 / factor)
-        return slope._replace(gradient=gradient)
-
-    def _scaled_slope(self, params: Tree, situation: Situation) -> Slope:
         floats, with_floats = trees.floats(params)
 
         def scaled_loss(floats: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, Variables]]:
-            variables, inputs = self._cast(with_floats(floats), situation)
-            outputs, statistics = self.network.apply(variables, inputs, situation.key, train=True)
-            loss = scores(self.loss, outputs, situation.batch.targets)["loss"].mean()
-            return loss * situation.loss_scale, (loss, statistics)
+            loss, statistics = self._loss(with_floats(floats), situation)
+            return loss * factor, (loss, statistics)
 
-        gradient, (loss, statistics) = jax.grad(scaled_loss, has_aux=True)(floats)
+        with products_at(self.precision):
+            (_, measured), gradient = self.form.value_and_grad(scaled_loss, floats, has_aux=True)
         # For a complex parameter, JAX gives the conjugate of the direction in which the loss rises.
         rising = list(map(jnp.conj, gradient))
-        return Slope(trees.floats(trees.zeros_like(params)).put_back(rising), loss, statistics)
+        gradient = trees.floats(trees.zeros_like(params)).put_back(rising)
+        # Fused with a sum over workers, the gradient would get fresh memory on every step.
+        return Slope(trees.scale(lax.optimization_barrier(gradient), 1 / factor), *measured)
 
-    def _cast(self, params: Tree, situation: Situation) -> tuple[Variables, Tree]:
-        """The variables and the prepared inputs, at the precision of training."""
+    def _loss(self, params: Tree, situation: Situation) -> tuple[jax.Array, Variables]:
+        """On one batch, at the precision of training. Also gives the statistics after it."""
         prepared = self.network.prepare(situation.batch.inputs)
         whole, inputs = cast_floats((rejoined(params, situation.frozen), prepared), self.precision)
-        return {"params": whole, **situation.statistics}, inputs
+        variables = {"params": whole, **situation.statistics}
+        outputs, statistics = self.network.apply(variables, inputs, situation.key, train=True)
+        return scores(self.loss, outputs, situation.batch.targets)["loss"].mean(), statistics

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxsgd import trees
 from jaxsgd.comm.devices import split_cpu_for
@@ -14,6 +15,7 @@ from jaxsgd.config.expressions import Choice
 from jaxsgd.config.optimizers import scheduled
 from jaxsgd.config.schedules import Rate, by_step, constant
 from jaxsgd.config.settings import Settings
+from jaxsgd.data.cache import cache_folder
 from jaxsgd.data.dataset import Dataset
 from jaxsgd.data.sources import read_dataset
 from jaxsgd.errors import UsageError
@@ -57,7 +59,20 @@ def make_plan(settings: Settings, read: dealing.Read = read_dataset) -> Plan:
     # These two must come before JAX starts.
     cluster.wait_for_slow_workers()
     split_cpu_for(max(1, settings.workers // cluster.count()), settings.devices)
+    keep_compilations()
     return _Planner(settings).plan(read)
+
+
+def keep_compilations() -> None:
+    """Turns on JAX's compilation cache. It holds code, so it goes in the user's own folder."""
+    if cluster.count() > 1 and jax.default_backend() == "gpu":
+        # GPU hosts tune kernels together, and only the first writes the cache. On a hit it would
+        # skip its share of that work, for which the others would wait forever.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    elif jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 class _Planner:

@@ -1,5 +1,6 @@
-"""Dynamic loss scaling for float16: Micikevicius et al., "Mixed Precision Training", 2018."""
+"""Training in fewer bits: Micikevicius et al., "Mixed Precision Training", 2018."""
 
+import contextlib
 from typing import NamedTuple
 
 import jax
@@ -40,6 +41,13 @@ def cast_floats(tree: Tree, dtype: str) -> Tree:
     def cast(leaf: jax.Array) -> jax.Array:
         return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    if dtype == "float32":
+    if dtype in ("float32", "tensorfloat32"):
         return trees.widen(tree)
     return jax.tree.map(cast, tree)
+
+
+def products_at(precision: str) -> contextlib.AbstractContextManager:
+    """Within this, an accelerator may round the float32 operands of products and convolutions."""
+    if precision == "float32":
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision(precision if precision == "tensorfloat32" else "default")

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.stages import Wrapped
 
 from jaxsgd import trees
 from jaxsgd.comm.placement import Axis, Function, Layout
 from jaxsgd.config.schedules import Rate
-from jaxsgd.kernels.rewrite import jit
+from jaxsgd.kernels.compiling import jit, repeat
+from jaxsgd.kernels.forms import Form, candidates
 from jaxsgd.models.adapters.base import Variables, Weights, split_variables
 from jaxsgd.schemes.base import LocalProblem
 from jaxsgd.training import keys
@@ -89,6 +89,24 @@ class Program:
     def advance(self) -> Wrapped:
         """From a stack, the frozen leaves, a feed and a number of steps, to the stack after."""
         return self.compile(self._advance, (0, None, "device", None), donate_argnums=0)
+
+    @functools.cached_property
+    def slopes(self) -> Wrapped:
+        """From a stack, the frozen leaves and a feed, to the next step's slopes."""
+
+        def slope(carry: Carry, frozen: Tree, feed: Feed) -> Slope:
+            situation, _ = self.situation(carry, frozen, feed)
+            return self.objective.slope(carry.params, situation)
+
+        return self.compile(slope, (0, None, "device"))
+
+    def forms(self, variables: Variables) -> list[Form]:
+        """Those in which the model may be fastest on these devices."""
+        trace = functools.partial(jax.make_jaxpr(self.objective.network.infer), variables)
+        return candidates(lambda: trace(self.example), self.layout.slots)
+
+    def in_form(self, form: Form) -> "Program":
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, form=form))
 
     def first_shapes(self, seed: np.uint32, weights: Weights) -> Carry:
         """With their shardings. Whatever the scheme's `init` refuses is refused here."""
@@ -192,12 +210,12 @@ class Program:
         )
 
     def _advance(self, carry: Carry, frozen: Tree, feed: Feed, steps: jax.Array) -> Carry:
-        def step(_: jax.Array, carry: Carry) -> Carry:
+        def step(carry: Carry) -> Carry:
             situation, client_size = self.situation(carry, frozen, feed)
             slope = self.objective.slope(carry.params, situation)
             return self.update(carry._replace(client_size=client_size), slope, situation)
 
-        return lax.fori_loop(0, steps, step, carry)
+        return repeat(step, steps, carry)
 
 
 def offer(

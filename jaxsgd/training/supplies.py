@@ -15,7 +15,7 @@ from jaxsgd.comm.placement import Layout
 from jaxsgd.comm.workers import Workers
 from jaxsgd.data.dataset import Split
 from jaxsgd.data.reader import SavedPlace
-from jaxsgd.training.feeds import Block, Feed, Sampler, Shares
+from jaxsgd.training.feeds import Block, Feed, Flat, Sampler, Shares
 from jaxsgd.transform.stepper import Stepper
 
 BLOCK_BYTES = 2**26  # of examples that are fed to a device at a time
@@ -87,7 +87,8 @@ class Resident(Supply):
     def _shares(self) -> Shares:
         def on_device(device: int) -> Shares:
             rows, start = self._arrangements[device]
-            return Shares(self._train.take(np.resize(rows, self._longest)), start, self._sizes)
+            examples = self._train.take(np.resize(rows, self._longest))
+            return Shares(Flat.of(examples), start, self._sizes)
 
         return self._layout.place(on_device)
 
@@ -149,7 +150,7 @@ class Streamed(Ahead):
         pieces = np.split(rows[np.asarray(positions)], self._layout.devices)
 
         def on_device(device: int) -> Block:
-            return Block(self._train.take(pieces[device]), self._sizes)
+            return Block(Flat.of(self._train.take(pieces[device]), leading=3), self._sizes)
 
         return functools.partial(self._layout.place, on_device)
 

@@ -13,8 +13,11 @@ import numpy as np
 from jaxsgd import trees
 from jaxsgd.data.npz import channels_last
 from jaxsgd.errors import UsageError
+from jaxsgd.kernels.compiling import is_at_top_level, jit
+from jaxsgd.kernels.forms import default_form
 from jaxsgd.models.adapters.base import Model, Variables
 from jaxsgd.models.network import Network
+from jaxsgd.training.memory import naming_the_cure
 from jaxsgd.trees import Tree
 
 
@@ -46,7 +49,10 @@ class TrainedModel:
     def __call__(self, inputs: Tree) -> Tree:
         if self.network.mean is not None:
             inputs = self._as_in_training(np.asarray(inputs))
-        return self._infer(self.variables, inputs)
+        if not is_at_top_level():
+            return self._infer(self.variables, inputs)
+        with naming_the_cure("pass fewer examples at a time"):
+            return jax.block_until_ready(self._compiled(self.variables, inputs))
 
     def predict(self, inputs: Tree) -> np.ndarray:
         """The most likely label of each example; after one-hot targets, its column."""
@@ -86,9 +92,12 @@ class TrainedModel:
                 "pass them on the data set's own scale, since the model normalises them"
             )
 
+    def _infer(self, variables: Variables, inputs: Tree) -> Tree:
+        return default_form().call(self.network.infer, variables, inputs)
+
     @functools.cached_property
-    def _infer(self) -> Callable[[Variables, Tree], Tree]:
-        return jax.jit(self.network.infer)
+    def _compiled(self) -> Callable[[Variables, Tree], Tree]:
+        return jit(self._infer)
 
 
 def inference_record(inputs: Tree, digest: str) -> dict[str, Any] | None:

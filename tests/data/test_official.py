@@ -3,6 +3,7 @@ import gzip
 import hashlib
 import http.server
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ def server(monkeypatch):
         def do_GET(self):
             name = self.path[1:]
             site.requests.append(name)
-            if name not in site.served:
+            if name not in site.served or site.requests.count(name) <= site.failures:
                 return self.send_error(404)
             self.send_response(200)
             self.send_header("Content-Length", str(site.lengths.get(name, len(site.served[name]))))
@@ -36,6 +37,8 @@ def server(monkeypatch):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
         site.served, site.lengths, site.requests = dict(FILES), {}, []
+        site.failures = 0
+        monkeypatch.setattr("pooch.core.time", types.SimpleNamespace(sleep=lambda seconds: None))
         source = dataclasses.replace(
             published.SOURCES["mnist"],
             url=f"http://127.0.0.1:{site.server_port}/",
@@ -59,6 +62,13 @@ def test_a_download_happens_once(server, tmp_path):
         assert_is_our_mnist(read_dataset("mnist", str(tmp_path)))
     assert server.requests == list(FILES)
     assert {path.name for path in tmp_path.iterdir()} == set(FILES)
+
+
+def test_a_download_shows_its_progress_and_is_tried_again(server, tmp_path, capsys):
+    server.failures = 2
+    assert_is_our_mnist(read_dataset("mnist", str(tmp_path)))
+    assert len(server.requests) == 3 * len(FILES)
+    assert capsys.readouterr().err.count("100%") >= len(FILES)
 
 
 @pytest.mark.parametrize("fault", ["missing", "altered", "cut off"])

@@ -14,6 +14,15 @@ def test_a_builder_is_prepared_and_read(tmp_path, monkeypatch):
 
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)  # no network
     pixels = pictures(9)
+    events = []
+
+    def set_visible_devices(devices, kind):
+        """As on a machine with a GPU, where it fails once TensorFlow has run anything."""
+        if "prepared" in events:
+            raise RuntimeError("Visible devices cannot be modified after being initialized")
+        events.append((devices, kind))
+
+    monkeypatch.setattr("tensorflow.config.set_visible_devices", set_visible_devices)
 
     class TinyPictures(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
@@ -30,6 +39,7 @@ def test_a_builder_is_prepared_and_read(tmp_path, monkeypatch):
             )
 
         def _split_generators(self, _):
+            events.append("prepared")
             rows = {"train": range(6), "validation": range(6, 9)}
             return {split: self._generate_examples(rows[split]) for split in rows}
 
@@ -37,6 +47,7 @@ def test_a_builder_is_prepared_and_read(tmp_path, monkeypatch):
             return ((row, {"photo": pixels[row], "kind": row % 3}) for row in rows)
 
     dataset = read_dataset("tfds:tiny_pictures", str(tmp_path))
+    assert events == [([], "GPU"), "prepared"]
     for split, rows in [(dataset.train, range(6)), (dataset.test, range(6, 9))]:
         found = {(x.tobytes(), y) for x, y in zip(*split, strict=True)}
         assert found == {(pixels[row].tobytes(), row % 3) for row in rows}

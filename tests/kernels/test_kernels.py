@@ -13,29 +13,16 @@ from jax import lax
 
 import jaxsgd
 from jaxsgd.kernels import winograd
-from jaxsgd.kernels.rewrite import jit, tuned
+from jaxsgd.kernels.compiling import jit
+from jaxsgd.kernels.forms import CPU
 from jaxsgd.kernels.windows import Geometry
+from tests.support.forms import assert_agrees, normal
 
-
-def normal(*shape):
-    return np.random.default_rng(sum(shape)).normal(size=shape)
+tuned = CPU.call
 
 
 def assert_tuned_agrees(function, *arguments, tolerance=1e-12):
-    """Compares the value, and its gradient along a random direction."""
-
-    def everything(function):
-        value, pull_back = jax.vjp(function, *arguments)
-        direction = jax.tree.map(lambda y: normal(1, *y.shape)[0].astype(y.dtype), value)
-        return value, pull_back(direction)
-
-    expected, found = jax.jit(
-        lambda: [everything(f) for f in (function, lambda *a: tuned(function, *a))]
-    )()
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        a, b = np.float64(a), np.float64(b)
-        assert abs(a - b).max() <= tolerance * abs(b).max()
+    assert_agrees(CPU, function, *arguments, tolerance=tolerance)
 
 
 def conv(stride=(1, 1), padding="SAME", dilation=(1, 1), groups=1):

@@ -106,9 +106,31 @@ def test_dropout_is_new_on_each_step_and_convolutions_are_fast(name):
         return network.apply(variables, jnp.asarray(X), jax.random.key(seed), train=True).outputs
 
     assert not np.allclose(*map(jax.jit(outputs), (0, 1)))
-    program = str(jax.make_jaxpr(outputs)(0))
+    stack, frozen = plan.program.first_shapes(*plan.origin), None
+    program = str(plan.program.slopes.trace(stack, frozen, plan.supply().sample()).jaxpr)
     assert "conv_general" not in program
     assert "reduce_window" not in program
+
+
+class Reshaping(eqx.Module):
+    """For images with two channels first, and the same number of values in any layout."""
+
+    conv: eqx.nn.Conv2d
+    checks: bool = eqx.field(static=True)
+
+    def __call__(self, x):
+        assert not self.checks or x.shape[0] == 2
+        return self.conv(x.reshape(2, 6, 6)).ravel()
+
+
+def test_an_equinox_module_that_takes_both_layouts_must_say_which_it_means(tmp_path):
+    conv = eqx.nn.Conv2d(2, 3, 6, key=jax.random.key(0))
+    with pytest.raises(jaxsgd.UsageError, match=r"assert x.shape\[0\] == 2"):
+        plan_for(model=Reshaping(conv, checks=False), **ALONE)
+    trained = train(tmp_path, model=Reshaping(conv, checks=True), **ALONE).model
+    assert_close(trained(X), jax.vmap(trained.module)(X.transpose(0, 3, 1, 2)))
+    flat = [eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(72, 3, key=jax.random.key(0))]
+    assert plan_for(model=eqx.nn.Sequential(flat), **ALONE).dataset.classes == [0, 1, 2]
 
 
 @each_framework

@@ -37,7 +37,7 @@ def data(source):
 def test_each_worker_gets_its_own_examples_in_order_and_again(monkeypatch):
     monkeypatch.setattr(supplies, "BLOCK_BYTES", 1000)
     supply = plan_for(dataset=data(generator), devices=2, seed=3).supply()
-    blocks = [np.asarray(serving.feed.examples.inputs) for serving in supply.servings(0, 12)]
+    blocks = [np.asarray(serving.feed.examples.rows.inputs) for serving in supply.servings(0, 12)]
     assert len(blocks) == 6
     for worker, found in enumerate(np.concatenate(blocks, axis=1)):
         rows = np.random.default_rng(3).permutation(np.arange(worker, 120, 4))

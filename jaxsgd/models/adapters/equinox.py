@@ -1,13 +1,17 @@
 """Equinox, whose modules take one example at a time."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jaxsgd import trees
+from jaxsgd.errors import UsageError
+from jaxsgd.kernels.rewrite import equations
 from jaxsgd.models.adapters.base import (
     Applied,
     Model,
@@ -27,6 +31,7 @@ class Equinox(Stateful):
         model, self._state = _with_state(module)
         self._arrays, self._static = eqx.partition(model, eqx.is_array)
         self._has_state = bool(jax.tree.leaves(self._state))
+        self._is_channels_first: dict[tuple[int, ...], bool] = {}  # by an example's shape
         layers = jax.tree.leaves(model, is_leaf=_is_batch_norm)
         self._batch_axis = next((x.axis_name for x in layers if _is_batch_norm(x)), "batch")
 
@@ -35,17 +40,38 @@ class Equinox(Stateful):
         return as_variables(trees.named(eqx.filter(model, eqx.is_array)), trees.named(state))
 
     def apply(self, variables: Variables, inputs: Tree, key: jax.Array, train: bool) -> Applied:
-        """Images go in with their channels first, unless the module takes them as they are."""
-        try:
-            return self._apply(variables, inputs, key, train)
-        except (TypeError, ValueError):
-            if getattr(inputs, "ndim", 0) != 4:
-                raise
-        return self._apply(variables, jnp.moveaxis(inputs, 3, 1), key, train)
+        if getattr(inputs, "ndim", 0) == 4 and self._takes_channels_first(variables, inputs):
+            inputs = jnp.moveaxis(inputs, 3, 1)
+        return self._apply(variables, inputs, key, train)
 
     def module(self, variables: Variables) -> Model:
         model, state = self._merged(jax.tree.map(jnp.asarray, variables), train=False)
         return (model, state) if self._has_state else model
+
+    def _takes_channels_first(self, variables: Variables, images: jax.Array) -> bool:
+        """Found by trying the module on both layouts."""
+
+        def trace(layout: Callable[[jax.Array], jax.Array]) -> ClosedJaxpr | None:
+            def outputs(variables: Variables, x: jax.Array) -> Tree:
+                return self._apply(variables, x, jax.random.key(0), train=True).outputs
+
+            try:
+                return jax.make_jaxpr(outputs)(variables, jax.eval_shape(layout, images))
+            except (TypeError, ValueError, AssertionError):
+                return None
+
+        shape = images.shape[1:]
+        if shape not in self._is_channels_first:
+            last = trace(lambda x: x)
+            first = trace(lambda x: jnp.moveaxis(x, 3, 1))
+            if last and first and shape[2] > 1 and not _only_flattens(last, images.shape):
+                raise UsageError(
+                    f"it takes images both of shape {shape} and with that last axis first, and "
+                    "only one can be meant; start its __call__ with a line that says which, "
+                    f"such as: assert x.shape[0] == {shape[2]}"
+                )
+            self._is_channels_first[shape] = last is None
+        return self._is_channels_first[shape]
 
     def _apply(self, variables: Variables, inputs: Tree, key: jax.Array, train: bool) -> Applied:
         model, state = self._merged(variables, train)
@@ -71,6 +97,18 @@ class Equinox(Stateful):
         arrays = trees.refilled(self._arrays, by_path(variables, "params"))
         model = eqx.nn.inference_mode(eqx.combine(arrays, self._static), value=not train)
         return model, trees.refilled(self._state, by_path(variables, "state"))
+
+
+def _only_flattens(program: ClosedJaxpr, shape: tuple[int, ...]) -> bool:
+    """Whether a batch of that shape is only ever made into rows, for which any layout will do."""
+    harmless = {shape, (shape[0], math.prod(shape[1:]))}
+    return all(
+        result.aval.shape in harmless  # type: ignore[attr-defined]
+        for equation in equations(program.jaxpr)
+        if any(getattr(operand.aval, "shape", ()) == shape for operand in equation.invars)
+        and not any(jaxprs_in_params(equation.params))
+        for result in equation.outvars
+    )
 
 
 def _with_state(module: Model) -> tuple[Model, Tree]:
