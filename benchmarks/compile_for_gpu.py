@@ -56,10 +56,10 @@ def compile_plan(plan: Plan) -> Iterator[Compiled]:
     everywhere = program.layout.everywhere
     stack = program.first_shapes(*plan.origin)
     frozen = placed(jax.eval_shape(program.frozen, *plan.origin), everywhere)
-    feed = plan.supply().sample()
+    arguments = stack, frozen, plan.supply().sample(), program.dials, np.int32(0)
     for form in program.forms(plan.variables):
         try:
-            step = program.in_form(form).advance.lower(stack, frozen, feed, np.int32(0)).compile()
+            step = program.in_form(form).advance.lower(*arguments).compile()
         except Exception as error:
             if form.name != "fused":  # the one form that a GPU, or its absence, may refuse
                 raise

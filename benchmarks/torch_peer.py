@@ -1,19 +1,16 @@
-"""Ring gossip with momentum in PyTorch, in four styles. Prints training samples a second.
+"""Ring gossip with momentum in PyTorch, in several styles. Prints training samples a second.
 
 Batches lie ready in memory, so PyTorch pays nothing for data. This file needs only PyTorch.
 """
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
 
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch_timing import Step, as_graph, seconds_a_step
 
 RATE, MOMENTUM = 0.01, 0.9
-Step = Callable[[], None]
 
 
 def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
@@ -104,6 +101,10 @@ def compiled(nets: list[nn.Module], images: torch.Tensor, labels: torch.Tensor) 
     return tuned([torch.compile(net) for net in nets], images, labels)
 
 
+def graph(nets: list[nn.Module], images: torch.Tensor, labels: torch.Tensor) -> Step:
+    return as_graph(tuned(nets, images, labels))
+
+
 def vmap(nets: list[nn.Module], images: torch.Tensor, labels: torch.Tensor) -> Step:
     """`torch.vmap` over stacked weights. It cannot run BatchNorm."""
     stacks = {name: w.detach() for name, w in torch.func.stack_module_state(nets)[0].items()}
@@ -123,7 +124,7 @@ def vmap(nets: list[nn.Module], images: torch.Tensor, labels: torch.Tensor) -> S
 
 
 def main() -> None:
-    styles = {style.__name__: style for style in (loop, tuned, vmap, compiled)}
+    styles = {style.__name__: style for style in (loop, tuned, vmap, graph, compiled)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["mlp", "cnn", "resnet20", "resnet18"])
     for name in ("workers", "batch", "side", "channels"):
@@ -132,26 +133,12 @@ def main() -> None:
     parser.add_argument("device", choices=["cpu", "cuda"])
     given = parser.parse_args()
 
-    torch.set_default_device(given.device)
-    torch.backends.cudnn.benchmark = True
-    torch.set_float32_matmul_precision("high" if given.device == "cuda" else "highest")  # as JAX
-    images = torch.randn(given.workers, given.batch, given.channels, given.side, given.side)
-    nets = [build(given.model, given.channels, given.side) for _ in range(given.workers)]
-    step = styles[given.style](nets, images, torch.randint(10, images.shape[:2]))
-    torch.set_default_device(None)  # it slows down every call
+    def make() -> Step:
+        images = torch.randn(given.workers, given.batch, given.channels, given.side, given.side)
+        nets = [build(given.model, given.channels, given.side) for _ in range(given.workers)]
+        return styles[given.style](nets, images, torch.randint(10, images.shape[:2]))
 
-    def seconds() -> float:
-        started = time.perf_counter()
-        step()
-        if given.device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter() - started
-
-    seconds()
-    times = [seconds() for _ in range(3)]
-    while sum(times) < 3:
-        times.append(seconds())
-    print(given.workers * given.batch / statistics.median(times))
+    print(given.workers * given.batch / seconds_a_step(make, given.device))
 
 
 if __name__ == "__main__":

@@ -28,14 +28,14 @@ def compiled(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("a few words, again and again. " * 999)
     images = np.zeros((64, 32, 32, 3), np.uint8), np.arange(64) % 10
 
-    def compiled(gpu, gpus=1, form="", model="mlp", **changes):
+    def compiled(gpu, gpus=1, form="", model="mlp", most=None, **changes):
         monkeypatch.setenv("JAXSGD_LAYERS", form)
         is_text = model == "transformer"
         dataset = str(tmp_path / "a.txt") if is_text else jaxsgd.from_arrays(images, images)
         config = {"dataset": dataset, "model": model, "scheme": "gossip(ring())", **changes}
         config |= {"image_size": 99} if model == "alexnet" else {}
         parts = compile_run(gpu, gpus, Settings.from_config(config))
-        return {part.name: part.launches for part in parts}
+        return {part.name: part.launches for part in itertools.islice(parts, most)}
 
     return compiled
 
@@ -45,8 +45,10 @@ def test_every_model_compiles_at_every_precision(compiled, model, precision):
     """The GPUs and the forms take turns, so that each model and each precision meets them all."""
     turn = MODELS.index(model) + PRECISIONS.index(precision)
     gpu, form = ["t4", "a100"][turn % 2], FORMS[turn % 3]
-    parts = compiled(gpu, 1, form, model, precision=precision, workers=2, batch_size=8)
-    assert parts.keys() == {f"step, {form}", "averaging", "testing"}
+    # Evaluation is the same at every precision.
+    expected = [f"step, {form}", *(["averaging", "testing"] if precision == "float32" else [])]
+    sizes = {"workers": 2, "batch_size": 8, "most": len(expected)}
+    assert list(compiled(gpu, 1, form, model, precision=precision, **sizes)) == expected
 
 
 def test_the_transformer_compiles_in_bfloat16_and_is_fused_where_it_can_be(compiled):
@@ -69,7 +71,7 @@ def test_a_users_attention_compiles_in_bfloat16_on_a_t4(compiled):
 
 
 def test_resnet20_gets_cudnns_backward_kernels(compiled):
-    step = compiled("t4", form="in_turn", model="resnet20", workers=8)["step, in_turn"]
+    step = compiled("t4", form="in_turn", model="resnet20", most=1)["step, in_turn"]
     assert step.cudnn == {"forward": 8 * 21, "backward filter": 8 * 21, "backward input": 8 * 20}
 
 
@@ -82,7 +84,7 @@ def test_an_mlp_on_a_ring_takes_few_kernels_and_never_waits_for_the_host(compile
 
 def test_top_k_adds_few_kernels(compiled):
     schemes = "allreduce()", "allreduce(top_k(0.01))"
-    whole, sparse = (compiled("t4", scheme=scheme)["step, in_turn"] for scheme in schemes)
+    whole, sparse = (compiled("t4", most=1, scheme=scheme)["step, in_turn"] for scheme in schemes)
     assert sparse.kernels <= whole.kernels + 30
 
 

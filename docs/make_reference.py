@@ -21,7 +21,7 @@ try_scheme`, and `jax`, `jnp`, `np` and `optax`.
 TOPICS = {
     "Training": "train compare report load default_config read_config register connect",
     "Data": "from_arrays from_iterators",
-    "Your own loop": "distribute spread replicate bytes_sent payload_bytes",
+    "Your own loop": "distribute spread value_and_grad replicate bytes_sent payload_bytes",
     "Your own method": "Scheme Replica Workers Averaging Decentralised Mixing Topology Compressor "
     "Average Partition trees testing",
     "Measures": "spectral_gap synflow_score",

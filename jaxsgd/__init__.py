@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from jaxsgd.data.arrays import from_arrays
     from jaxsgd.data.iterators import from_iterators
     from jaxsgd.hosts.connecting import connect
+    from jaxsgd.kernels.gradients import value_and_grad
     from jaxsgd.models.alexnet import alexnet
     from jaxsgd.models.cnn import cnn
     from jaxsgd.models.mlp import mlp
@@ -168,6 +169,7 @@ __all__ = [
     "transformer",
     "trees",
     "trimmed_mean",
+    "value_and_grad",
     "xception",
 ]
 
@@ -191,6 +193,7 @@ _LAZY = {
     "synflow_score": "models.synflow",
     "train": "training.loop",
     "transformer": "models.transformer",
+    "value_and_grad": "kernels.gradients",
     "xception": "models.xception",
 }
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -8,7 +9,10 @@ import pytest
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
 if os.environ["JAX_PLATFORMS"] == "cpu":  # tests compile much and compute little
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+    )
+    gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
 
 hypothesis.settings.register_profile(
     "quick", deadline=None, derandomize=True, max_examples=25, database=None
@@ -20,6 +24,9 @@ hypothesis.settings.load_profile("quick")
 def private_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXSGD_CACHE", folder)
+        # Many tests compile the same small programs.
+        jax.config.update("jax_compilation_cache_dir", f"{folder}/compiled")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         yield
 
 

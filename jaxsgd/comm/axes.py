@@ -1,7 +1,8 @@
 """The named axes that hold the workers, and collectives across them."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,13 @@ from jaxsgd.comm import wire
 from jaxsgd.comm.placement import device_axis, slot_axis
 from jaxsgd.errors import UsageError
 from jaxsgd.trees import Tree
+
+
+class Permutation(NamedTuple):
+    """Worker i hears worker `sources[i]`; or any worker, unless `needed[i]`."""
+
+    sources: np.ndarray
+    needed: np.ndarray | bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,28 +89,37 @@ class Axes:
             tree,
         )
 
-    def permute(self, tree: Tree, sources: np.ndarray, needed: np.ndarray | bool) -> Tree:
+    def permute(self, tree: Tree, permutations: Sequence[Permutation]) -> list[Tree]:
+        """The tree that each brings. They are sent together."""
         if self.slots == 1 < self.devices:
-            pairs = [(int(source), target) for target, source in enumerate(sources)]
-            return wire.permute(tree, self.device_name, pairs)
+            links = [[(int(a), b) for b, a in enumerate(sources)] for sources, _ in permutations]
+            return wire.permute([wire.Transfer(tree, pairs) for pairs in links], self.device_name)
         blocks = self._blocks(tree)
-        sources = np.where(needed, sources, np.arange(len(sources)))
-        device, slot = np.divmod(sources.reshape(self.devices, self.slots), self.slots)
-        hops = (device - np.arange(self.devices)[:, None]) % self.devices
-        result = _rows(blocks, self._mine(slot)[self._slot])
-        for hop in np.unique(hops[hops > 0]):
-            wanted = hops == hop
-            arrived = self._fetch(blocks, int(hop), slot, wanted)
-            result = trees.where(self._mine(wanted)[self._slot], arrived, result)
-        return result
+        results = []
+        fetches = []
+        for number, (sources, needed) in enumerate(permutations):
+            sources = np.where(needed, sources, np.arange(len(sources)))
+            device, slot = np.divmod(sources.reshape(self.devices, self.slots), self.slots)
+            hops = (device - np.arange(self.devices)[:, None]) % self.devices
+            results.append(_rows(blocks, self._mine(slot)[self._slot]))
+            for hop in np.unique(hops[hops > 0]).tolist():
+                fetches.append(
+                    (number, hops == hop, self._transfer(blocks, hop, slot, hops == hop))
+                )
+        arrivals = wire.permute([transfer for *_, transfer in fetches], self.device_name)
+        for (number, wanted, _), arrived in zip(fetches, arrivals, strict=True):
+            own = _rows(arrived, self._mine(np.maximum(wanted.cumsum(1) - 1, 0))[self._slot])
+            results[number] = trees.where(self._mine(wanted)[self._slot], own, results[number])
+        return results
 
-    def _fetch(self, blocks: Tree, hop: int, slot: np.ndarray, wanted: np.ndarray) -> Tree:
-        """For each wanted worker, the row `slot` of the device `hop` further on."""
+    def _transfer(
+        self, blocks: Tree, hop: int, slot: np.ndarray, wanted: np.ndarray
+    ) -> wire.Transfer:
+        """Brings, for each wanted worker in turn, the row `slot` of the device `hop` further on."""
         first = np.argsort(~wanted, axis=1, kind="stable")[:, : wanted.sum(1).max()]
         outgoing = np.roll(np.take_along_axis(slot, first, axis=1), hop, axis=0)
         pairs = [((d + hop) % self.devices, d) for d in range(self.devices) if wanted[d].any()]
-        arrived = wire.permute(_rows(blocks, self._mine(outgoing)), self.device_name, pairs)
-        return _rows(arrived, self._mine(np.maximum(wanted.cumsum(1) - 1, 0))[self._slot])
+        return wire.Transfer(_rows(blocks, self._mine(outgoing)), pairs)
 
     def _mine(self, table: np.ndarray) -> jax.Array:
         """This device's row of a table."""
@@ -131,7 +148,12 @@ class Axes:
 
 
 def _rows(blocks: Tree, index: jax.Array) -> Tree:
-    return jax.tree.map(lambda block: block.at[index].get(mode="promise_in_bounds"), blocks)
+    return jax.tree.map(lambda block: _row(block, index), blocks)
+
+
+@jax.jit  # indexing is slow to trace, and many leaves share a shape
+def _row(block: jax.Array, index: jax.Array) -> jax.Array:
+    return block.at[index].get(mode="promise_in_bounds")
 
 
 def _is_vmapped(name: Hashable) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsgd.comm.devices import choose_devices
+from jaxsgd.compiling import compiler_options, is_at_top_level
 from jaxsgd.errors import UsageError
 from jaxsgd.trees import Tree
 
@@ -24,8 +25,11 @@ def spread(
     axis_name: str = "workers",
     devices: int | None = None,
     in_axes: Axis | Sequence[Axis] = 0,
+    donate_argnums: int | Sequence[int] = (),
 ) -> Function:
-    """Like `jax.pmap`, for any number of workers on each device. Wrap the result in `jax.jit`.
+    """Like `jax.pmap`, for any number of workers on each device.
+
+    The result is compiled. Inside a `jax.jit` of your own, it becomes a part of that program.
 
     Args:
       function: one worker's computation. Each of its results gains a leading worker axis.
@@ -34,12 +38,19 @@ def spread(
       devices: how many devices to use; by default the best number that divides `workers`.
       in_axes: for each argument, 0 if it has a leading worker axis, None if all workers share it,
         or "device" if its leading axis is cut into one piece for each device.
+      donate_argnums: the arguments whose memory the results may take, as for `jax.jit`.
 
     Example:
-      >>> print(jax.jit(spread(lambda x: Workers(4).mean(x), 4))(jnp.arange(4.0)))
+      >>> print(spread(lambda x: Workers(4).mean(x), 4)(jnp.arange(4.0)))
       [1.5 1.5 1.5 1.5]
     """
-    return Layout.choose(workers, devices, axis_name).spread(function, in_axes)
+    for_all = Layout.choose(workers, devices, axis_name).spread(function, in_axes)
+    compiled = jax.jit(for_all, donate_argnums=donate_argnums, compiler_options=compiler_options())
+
+    def spread_function(*arguments: Tree) -> Tree:
+        return (compiled if is_at_top_level() else for_all)(*arguments)
+
+    return spread_function
 
 
 def replicate(tree: Tree, workers: int) -> Tree:

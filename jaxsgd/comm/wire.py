@@ -1,6 +1,7 @@
 """How a pytree crosses between devices: in one buffer for each type, whatever its leaves."""
 
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxsgd import trees
+from jaxsgd.comm import pairs
 from jaxsgd.trees import Tree
 
 
@@ -36,9 +38,37 @@ def gather(tree: Tree, axis: Hashable) -> Tree:
     return _move(lambda bits: _packed(lambda vector: lax.all_gather(vector, axis), bits), tree)
 
 
-def permute(tree: Tree, axis: Hashable, pairs: list[tuple[int, int]]) -> Tree:
-    """The tree of the device that `pairs`, as (sender, receiver), names for this one."""
-    return _move(lambda bits: _packed(lambda v: lax.ppermute(v, axis, pairs), bits), tree)
+class Transfer(NamedTuple):
+    message: Tree
+    pairs: pairs.Pairs
+
+
+def permute(transfers: list[Transfer], axis: Hashable) -> list[Tree]:
+    """For each transfer, the message of the device that sends to this one."""
+    messages = [transfer.message for transfer in transfers]
+    may_pair = pairs.hosts_are_near and jax.default_backend() == "cpu" and _can_pair(messages)
+    found = may_pair and pairs.matchings([links for _, links in transfers], lax.axis_size(axis))
+    if found:
+
+        def exchange(joined: jax.Array) -> jax.Array:
+            return jnp.concatenate(pairs.exchange(jnp.split(joined, len(messages)), axis, found))
+
+        return _move(lambda bits: _packed(exchange, bits), messages)
+
+    def send(message: Tree, links: pairs.Pairs) -> Tree:
+        return _move(lambda bits: _packed(lambda v: lax.ppermute(v, axis, links), bits), message)
+
+    if len({frozenset(links) for _, links in transfers}) == 1:  # as between two devices
+        return send(messages, transfers[0].pairs)
+    return [send(*transfer) for transfer in transfers]
+
+
+def _can_pair(messages: list[Tree]) -> bool:
+    """Whether they are alike, have bits to add, and stand outside `shard_map`'s type checks."""
+    kinds = [list(map(jax.typeof, jax.tree.leaves(message))) for message in messages]
+    if not kinds or any(own != kinds[0] for own in kinds):
+        return False
+    return not any(kind.dtype.kind in "bc" or kind.manual_axis_type.varying for kind in kinds[0])
 
 
 def _packed(collective: Callable[[jax.Array], jax.Array], tree: Tree) -> Tree:

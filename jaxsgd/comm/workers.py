@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from jaxsgd import trees
-from jaxsgd.comm.axes import Axes, agreed, vary, varying_axes
+from jaxsgd.comm.axes import Axes, Permutation, agreed, vary, varying_axes
 from jaxsgd.comm.traffic import Cost, Traffic
 from jaxsgd.comm.widening import Widened
 from jaxsgd.errors import UsageError
@@ -117,14 +118,26 @@ class Workers:
         self, tree: Tree, sources: Sequence[int] | np.ndarray, needed: np.ndarray | bool = True
     ) -> Tree:
         """For worker i, the tree of worker `sources[i]`; or any worker's, unless `needed[i]`."""
-        sources = np.asarray(sources)
+        (result,) = self.permute_each(tree, [Permutation(np.asarray(sources), needed)])
+        return result
+
+    def permute_each(self, tree: Tree, permutations: Sequence[Permutation]) -> list[Tree]:
+        """`permute` for each. Where links go both ways, sending them together can be faster."""
         everyone = np.arange(self.size)
-        if not np.array_equal(np.sort(sources), everyone):
-            raise UsageError(f"sources must name each of {self.size} workers once, not {sources}")
-        if np.array_equal(sources, everyone):
-            return tree
-        collective = functools.partial(self._axes.permute, sources=sources, needed=needed)
-        return self._send(collective, tree, Cost.permute(self.size))
+        for sources, _ in permutations:
+            if not np.array_equal(np.sort(sources), everyone):
+                raise UsageError(
+                    f"sources must name each of {self.size} workers once, not {sources}"
+                )
+        moves = [not np.array_equal(sources, everyone) for sources, _ in permutations]
+        if not any(moves):
+            return [tree] * len(permutations)
+        tree = jax.tree.map(jnp.asarray, tree)
+        message = self.widened.narrowed(tree)
+        for _ in range(sum(moves)):
+            message = self._count(message, Cost.permute(self.size))
+        arrivals = iter(self._axes.permute(message, list(itertools.compress(permutations, moves))))
+        return [trees.cast_like(next(arrivals), tree) if move else tree for move in moves]
 
     def shift(self, tree: Tree, offset: int) -> Tree:
         """For worker i, the tree of worker (i + offset) mod N."""

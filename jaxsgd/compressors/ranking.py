@@ -11,6 +11,9 @@ from jax import lax
 
 from jaxsgd.compressors.bits import join, padded, unfused
 
+_SHORT = 256  # entries, for which a search would only take longer to compile
+_GROUP = 8  # neighbours, which a CPU can still load as vectors
+
 
 def slots(fraction: float, size: int) -> int:
     """ceil(fraction * size), where 0.07 * 100 is 7 although floats make it a little more."""
@@ -20,24 +23,44 @@ def slots(fraction: float, size: int) -> int:
 @functools.partial(jax.jit, static_argnums=1)
 def largest(vector: jax.Array, count: int) -> jax.Array:
     """The positions of the `count` largest magnitudes. Of equal ones, the first are taken."""
-    # Floats that are not negative sort as their bits do.
-    keys = jnp.abs(vector).view(f"int{8 * vector.dtype.itemsize}")
+
+    def by_sorting(vector: jax.Array) -> jax.Array:
+        return lax.top_k(_keys(vector), count)[1]
+
+    if len(vector) <= _SHORT:
+        return by_sorting(vector)
     # A sort is slow on a CPU, and a search takes an accelerator many launches.
-    return lax.platform_dependent(
-        keys,
-        cpu=functools.partial(_search, count=count),
-        default=lambda keys: lax.top_k(keys, count)[1],
-    )
+    by_searching = functools.partial(_search_groups, count=count)
+    return lax.platform_dependent(vector, cpu=by_searching, default=by_sorting)
+
+
+def _keys(vector: jax.Array) -> jax.Array:
+    """Floats that are not negative sort as their bits do."""
+    return jnp.abs(vector).view(f"int{8 * vector.dtype.itemsize}")
+
+
+def _search_groups(vector: jax.Array, count: int) -> jax.Array:
+    """The largest entries lie in the `count` groups with the largest maxima."""
+    if len(vector) < 2 * _GROUP * count:
+        return _search(_keys(vector), count)
+    groups = unfused(padded(vector, _GROUP)).reshape(-1, _GROUP)
+    maxima = functools.reduce(jnp.maximum, [_keys(groups[:, k]) for k in range(_GROUP)])
+    best = _search(unfused(maxima), count)
+    rank, member = divmod(_search(_keys(unfused(groups[best])).ravel(), count), _GROUP)
+    return _GROUP * best[rank] + member
 
 
 def _search(keys: jax.Array, count: int) -> jax.Array:
+    """The positions of the `count` largest keys, in rising order."""
     rows = lax.optimization_barrier(lax.optimization_barrier(padded(keys, 32)).reshape(-1, 32).T)
     cut = _cut(rows, count)
-    # Bit j of word i stands for entry 32 i + j. Those above the cut come first, then those on it.
-    above = [row > cut for row in rows]
-    level = [row == cut for row in rows]
-    words = jnp.concatenate([join(above, 1, np.uint32), join(level, 1, np.uint32)])
-    return _set_bits(words, count) % rows.size
+    # Bit j of word i stands for entry 32 i + j.
+    above = join([row > cut for row in rows], 1, np.uint32)
+    level = join([row == cut for row in rows], 1, np.uint32)
+    above, level = lax.optimization_barrier((above, level))
+    wanted = count - _ones(above).sum(dtype=np.int32) - _ones_before(level)
+    first_level = jnp.where(wanted >= _ones(level), level, _below(level, _nth_one(level, wanted)))
+    return _set_bits(lax.optimization_barrier(above | first_level), count)
 
 
 def _cut(rows: jax.Array, count: int) -> jax.Array:
@@ -54,14 +77,30 @@ def _cut(rows: jax.Array, count: int) -> jax.Array:
 
 
 def _set_bits(words: jax.Array, count: int) -> jax.Array:
-    """The positions of the first `count` bits that are set."""
-    ones = lax.population_count(words).astype(np.int32)
-    ends = jnp.cumsum(ones, dtype=np.int32)
+    """The positions of the `count` bits that are set."""
+    starts = _ones_before(words)
     ranks = jnp.arange(count, dtype=np.int32)
-    index = jnp.cumsum(jnp.zeros_like(ranks).at[ends].add(1, mode="drop"), dtype=np.int32)
-    word, rank = lax.optimization_barrier((words[index], ranks - (ends - ones)[index]))
-    position = jnp.zeros_like(word)
+    index = jnp.cumsum(jnp.zeros_like(ranks).at[starts[1:]].add(1, mode="drop"), dtype=np.int32)
+    word, rank = lax.optimization_barrier((words[index], ranks - starts[index]))
+    return 32 * index + _nth_one(word, rank).astype(np.int32)
+
+
+def _nth_one(words: jax.Array, rank: jax.Array) -> jax.Array:
+    """In each word, the position of the set bit that has `rank` others below it."""
+    position = jnp.zeros_like(words)
     for half in (16, 8, 4, 2, 1):
-        below = lax.population_count(word & ((1 << (position + half)) - 1)).astype(np.int32)
-        position = lax.optimization_barrier(jnp.where(below <= rank, position + half, position))
-    return 32 * index + position.astype(np.int32)
+        is_further = _ones(_below(words, position + half)) <= rank
+        position = lax.optimization_barrier(jnp.where(is_further, position + half, position))
+    return position
+
+
+def _below(words: jax.Array, position: jax.Array) -> jax.Array:
+    return words & ((1 << position) - 1)
+
+
+def _ones(words: jax.Array) -> jax.Array:
+    return lax.population_count(words).astype(np.int32)
+
+
+def _ones_before(words: jax.Array) -> jax.Array:
+    return jnp.cumsum(_ones(words), dtype=np.int32) - _ones(words)

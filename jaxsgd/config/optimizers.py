@@ -17,7 +17,7 @@ Factory = Callable[..., optax.GradientTransformation]  # from the rate
 def scheduled(
     factory: Factory, first_rate: float, weight_decay: float
 ) -> optax.GradientTransformationExtraArgs:
-    """An optimizer whose `update` is told the rate.
+    """An optimizer whose `update` is told the rate, and may be told another decay above 0.
 
     A schedule inside the optimizer would stall when a scheme idles it.
     """
@@ -30,10 +30,10 @@ def scheduled(
     build = _with_decay(factory, weight_decay)
 
     def update(updates: Tree, state: Tree, params: Tree = None, **extra: Tree) -> Tree:
-        optimizer = optax.with_extra_args_support(build(extra.pop("learning_rate")))
-        return optimizer.update(updates, state, params, **extra)
+        optimizer = build(extra.pop("learning_rate"), extra.pop("weight_decay", weight_decay))
+        return optax.with_extra_args_support(optimizer).update(updates, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(build(first_rate).init, update)
+    return optax.GradientTransformationExtraArgs(build(first_rate, weight_decay).init, update)
 
 
 def is_optaxs(factory: Factory) -> bool:
@@ -65,37 +65,48 @@ def _has_rate(factory: Factory) -> bool:
 
 
 def _with_decay(factory: Factory, weight_decay: float) -> Factory:
-    """A user's function is called as written. One of optax's is given the decay, if it takes it."""
+    """A function of the rate and the decay.
+
+    A user's function is called as written. One of optax's is given the decay, if it takes it.
+    """
     if not (is_optaxs(factory) and takes_decay(factory)):
         if not weight_decay:
-            return factory
-        decay = optax.add_decayed_weights(weight_decay, decay_mask)
-        return lambda rate: optax.chain(decay, factory(rate))
+            return lambda rate, _: factory(rate)
+        return lambda rate, decay: optax.chain(
+            optax.add_decayed_weights(decay, decay_mask), factory(rate)
+        )
 
     given = factory.keywords if isinstance(factory, functools.partial) else {}
     if weight_decay and given.get("weight_decay", weight_decay) != weight_decay:
         raise UsageError("weight_decay is set both as a key and in the optimizer; keep one")
-    weight_decay = given.get("weight_decay", weight_decay)
-    if weight_decay and getattr(factory, "func", factory) is optax.contrib.muon:
-        return functools.partial(_muon, factory, weight_decay, given)
-    for mask in ("mask", "weight_decay_mask"):
-        if mask in inspect.signature(factory).parameters:
-            arguments = {"weight_decay": weight_decay, mask: given.get(mask, decay_mask)}
-            return functools.partial(factory, **arguments)
-    if not weight_decay and "contrib" in getattr(factory, "func", factory).__module__:
-        return functools.partial(factory, weight_decay=0.0)
+    if weight_decay:
+        return _giving_decay(factory, given, is_zero=False)
+    own = given.get("weight_decay", 0.0)
+    build = _giving_decay(factory, given, is_zero=not own)
+    return lambda rate, _: build(rate, own)
+
+
+def _giving_decay(factory: Factory, given: dict[str, Tree], is_zero: bool) -> Factory:
+    function = getattr(factory, "func", factory)
+    if function is optax.contrib.muon and not is_zero:
+        return functools.partial(_muon, factory, given)
+    for name in ("mask", "weight_decay_mask"):
+        if name in inspect.signature(factory).parameters:
+            masked = functools.partial(factory, **{name: given.get(name, decay_mask)})
+            return lambda rate, decay: masked(rate, weight_decay=decay)
+    if is_zero and "contrib" in function.__module__:
+        return lambda rate, _: factory(rate, weight_decay=0.0)
 
     def labels(params: Tree) -> Tree:
         return jax.tree.map(lambda decays: "on" if decays else "off", decay_mask(params))
 
-    return lambda rate: optax.partition(
-        {"on": factory(rate, weight_decay=weight_decay), "off": factory(rate, weight_decay=0.0)},
-        labels,
+    return lambda rate, decay: optax.partition(
+        {"on": factory(rate, weight_decay=decay), "off": factory(rate, weight_decay=0.0)}, labels
     )
 
 
 def _muon(
-    factory: Factory, weight_decay: float, given: dict[str, Tree], rate: float
+    factory: Factory, given: dict[str, Tree], rate: float, weight_decay: float
 ) -> optax.GradientTransformation:
     """Muon leaves all but matrices to Adam, which has a decay of its own, and no mask."""
     mask = given.get("weight_decay_mask", decay_mask)

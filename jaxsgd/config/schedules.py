@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +26,9 @@ class Rate:
     schedule: Schedule
     steps: int
 
-    def at(self, step: jax.Array) -> Scalar:
-        return self.base * self.schedule.factor(step, self.steps)
+    def at(self, step: jax.Array, base: Any = None) -> Scalar:
+        """`base` takes the place of its own."""
+        return (self.base if base is None else base) * self.schedule.factor(step, self.steps)
 
 
 @dataclasses.dataclass(frozen=True)

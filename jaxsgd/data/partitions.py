@@ -4,7 +4,7 @@ import abc
 import dataclasses
 
 import numpy as np
-import scipy.special
+import scipy  # whose parts load on first use
 
 from jaxsgd.errors import UsageError, check_number, check_whole
 

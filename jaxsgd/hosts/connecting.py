@@ -3,13 +3,17 @@
 import functools
 import ipaddress
 import socket
+import time
 
 import jax
 
+from jaxsgd.comm import pairs
 from jaxsgd.errors import UsageError, check_whole, first_line
 from jaxsgd.hosts import cluster, gpus, lifeline, messages
 
 _FROZEN_SECONDS = 3600  # that a process may be suspended; `lifeline` finds a dead one much sooner
+_NEAR_SECONDS = 0.01  # for a round trip
+_ROUND_TRIPS = 10
 
 
 def connect(
@@ -62,7 +66,18 @@ def _attach() -> str:
     """Gives this host's address."""
     family, address = _own_address(cluster.private().coordinator_address())
     lifeline.attach(family, address, messages.receive)
+    pairs.hosts_are_near = max(messages.share(_round_trip())) < _NEAR_SECONDS
     return address
+
+
+def _round_trip() -> float:
+    """The least of a few, in seconds, since a host may be busy."""
+    times = []
+    for _ in range(_ROUND_TRIPS):
+        started = time.perf_counter()
+        messages.share(None)
+        times.append(time.perf_counter() - started)
+    return min(times)
 
 
 def _check_arguments(coordinator: str | None, processes: int | None, own: int | None) -> None:

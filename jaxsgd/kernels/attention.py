@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsgd.kernels.compiling import is_before_ampere
+from jaxsgd.compiling import is_before_ampere
 
+_SHORT = 256  # positions, up to which blocks save nothing
 _CPU_BLOCK = 128  # positions whose scores stay in a core's cache
 _CPU_SCORES = 2**17
 _ACCELERATOR_BLOCK = 512  # so many that a launch is worth its cost
@@ -44,6 +45,8 @@ def fused(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
 def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     """One block of scores at a time, and none of those that the mask would hide."""
     batch, length, heads, features = query.shape
+    if length <= _SHORT:
+        return causal_attention(query, key, value)
     is_cpu = jax.default_backend() == "cpu"
     blocks = math.ceil(length / (_CPU_BLOCK if is_cpu else _ACCELERATOR_BLOCK))
     size = math.ceil(length / blocks)

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxsgd.errors import unknown
-from jaxsgd.kernels import attention, batch_norm, convolution, rules
+from jaxsgd.kernels import attention, batch_norm, convolution, logits, rules
 from jaxsgd.kernels.rewrite import Rules, equations, evaluate, name_of
 from jaxsgd.trees import Tree
 
@@ -69,7 +69,12 @@ def _attending(attend: Callable[..., jax.Array]) -> Rules:
     return {_ATTENTION: functools.partial(rules.attention, attend)}
 
 
-_ANYWHERE: Rules = {"dot_general": rules.product, **_attending(attention.in_blocks)}
+_ANYWHERE: Rules = {
+    "dot_general": rules.product,
+    "jit:label_loss": functools.partial(rules.scoring, logits.label_loss),
+    "jit:label_is_likeliest": functools.partial(rules.scoring, logits.label_is_likeliest),
+    **_attending(attention.in_blocks),
+}
 _ON_A_CPU: Rules = {
     **_ANYWHERE,
     **_convolving(convolution.convolve),

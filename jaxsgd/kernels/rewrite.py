@@ -1,30 +1,43 @@
 """Runs a traced function with other operations in place of some that it asked for."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from jaxsgd.trees import Tree
 
-# By `name_of`. Each takes an operation's operands and parameters. None leaves it as it is.
+
+class Origin(NamedTuple):
+    """A value, and the operation that made it. An input or a constant has no name."""
+
+    value: Tree
+    name: str = ""
+    params: Mapping[str, Any] = {}
+    operands: Sequence["Origin"] = ()
+
+
+# By `name_of`. Each takes an operation's operands, its parameters, and the operands' `origins`.
+# It returns None to leave the operation as it is.
 Rules = Mapping[str, Callable[..., Tree]]
 
 
 def evaluate(rules: Rules, jaxpr: Jaxpr, *inputs: Tree) -> list[jax.Array]:
     """The results of `jaxpr`. The inputs begin with its constants."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], map(Origin, inputs), strict=True))
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
+    def read(atom: Any) -> Origin:
+        return Origin(atom.val) if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
+        origins = list(map(read, equation.invars))
         with equation.ctx.manager:
-            results = _apply(rules, equation, list(map(read, equation.invars)))
-        values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+            results = _apply(rules, equation, origins)
+        for variable, result in zip(equation.outvars, results, strict=True):
+            known[variable] = Origin(result, name_of(equation), equation.params, origins)
+    return [read(atom).value for atom in jaxpr.outvars]
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -41,13 +54,14 @@ def name_of(equation: JaxprEqn) -> str:
     return f"jit:{equation.params['name']}" if name == "jit" else name
 
 
-def _apply(rules: Rules, equation: JaxprEqn, operands: list[Tree]) -> list[jax.Array]:
+def _apply(rules: Rules, equation: JaxprEqn, origins: list[Origin]) -> list[jax.Array]:
+    operands = [origin.value for origin in origins]
     primitive = equation.primitive
     given = equation.params
     atoms = (*equation.invars, *equation.outvars)
     is_empty = any(0 in getattr(atom.aval, "shape", ()) for atom in atoms)
     rule = None if is_empty else rules.get(name_of(equation))
-    result = rule(*operands, **given) if rule else None
+    result = rule(*operands, origins=origins, **given) if rule else None
     if result is not None:
         return jax.tree.leaves(result)
     if primitive.name == "jit":

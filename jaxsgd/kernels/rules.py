@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsgd.kernels.compiling import is_before_ampere
+from jaxsgd.compiling import is_before_ampere
+from jaxsgd.kernels import logits
 from jaxsgd.kernels.pooling import max_pool
+from jaxsgd.kernels.rewrite import Origin
 from jaxsgd.kernels.windows import Geometry
 
 Convolve = Callable[[jax.Array, jax.Array, Geometry], jax.Array]
@@ -67,7 +69,15 @@ def attention(attend: Callable[..., jax.Array], *operands: jax.Array, **given: A
     return attend(*operands) if is_plain else None
 
 
-def product(a: jax.Array, b: jax.Array, **given: Any) -> jax.Array | None:
+def scoring(
+    score: Callable[..., jax.Array], *operands: jax.Array, origins: list[Origin], **given: Any
+) -> jax.Array | None:
+    shapes = [value.shape for value in (*operands, *given["jaxpr"].out_avals)]
+    is_plain = len(operands) == 2 and shapes[1:] == [shapes[0][:-1]] * 2
+    return logits.in_parts(score, origins[0], operands[1]) if is_plain else None
+
+
+def product(a: jax.Array, b: jax.Array, origins: list[Origin], **given: Any) -> jax.Array | None:
     """`jax.nn.dot_product_attention` names a 16-bit algorithm, even where the device has none."""
     lacks = {
         lax.DotAlgorithmPreset.F16_F16_F32: jax.default_backend() == "tpu",

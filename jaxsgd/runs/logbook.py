@@ -1,6 +1,7 @@
 """What a run writes at each evaluation: its row, its model, TensorBoard events and curves."""
 
 import struct
+from typing import Any
 
 from jaxsgd.runs.folder import RunFolder, write_whole
 from jaxsgd.runs.rows import Row, has_ended
@@ -15,6 +16,7 @@ class Logbook:
         self._steps = steps
         self._title = title
         self._writes = writes
+        self.pictures = {"curves", "partition"} if writes else set()  # those that it draws
         self._events = folder.path / "tensorboard" / "events.out.tfevents.0"
 
     def start(self, rows: list[Row]) -> None:
@@ -33,8 +35,15 @@ class Logbook:
             with self._events.open("ab") as file:
                 file.write(_row_event(row))
 
+    def draw_partition(self, *partition: Any) -> None:
+        """Takes the arguments of `pictures.partition`."""
+        if "partition" in self.pictures:
+            from jaxsgd.runs import pictures  # slow to import
+
+            write_whole(self._folder.path / "partition.png", pictures.partition(*partition))
+
     def draw(self, rows: list[Row]) -> None:
-        if self._writes and rows:
+        if "curves" in self.pictures and rows:
             from jaxsgd.runs import pictures  # slow to import, so not before the first step
 
             write_whole(self._folder.path / "curves.png", pictures.curves(rows, self._title))

@@ -50,11 +50,13 @@ def curves(rows: list[Row], title: str) -> bytes:
 
 
 def _panel(axes: Axes, rows: list[Row], names: list[str]) -> None:
-    steps = [row["step"] for row in rows]
+    steps = np.array([row["step"] for row in rows])
     for position, name in enumerate(names):
+        values = np.array([row[name] for row in rows], float)
+        shown = plotting.thinned(values)
         axes.plot(
-            steps,
-            [row[name] for row in rows],
+            steps[shown],
+            values[shown],
             plotting.LINES[position],
             color=plotting.COLOURS[position],
             marker="o" if len(rows) <= 30 else None,

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.fft
+import scipy  # whose parts load on first use
 from jax import lax
 
 from jaxsgd.comm.workers import Workers

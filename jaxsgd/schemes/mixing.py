@@ -10,7 +10,7 @@ from jaxsgd.comm.workers import Workers
 from jaxsgd.compressors.base import Compressor, check_compressor, whole_if_none
 from jaxsgd.errors import check_kind
 from jaxsgd.topologies.base import Topology, pull_along, require
-from jaxsgd.topologies.routes import Route
+from jaxsgd.topologies.routes import receive_all
 from jaxsgd.trees import Tree
 
 
@@ -67,11 +67,9 @@ class Mixing:
         with workers.uncounted():  # unused slots count here as payload, once for each neighbour
             message, state = compressor.encode(difference, memory.compressor, workers)
         sent = compressor.decode(message, values, workers)
-
-        def heard(route: Route) -> Tree:
-            return compressor.decode(route.receive(message, workers), values, workers)
-
         routes = self.topology.routes(workers.size)
+        arrivals = receive_all(routes, message, workers)
+        heard = [compressor.decode(arrived, values, workers) for arrived in arrivals]
         pull = trees.add(memory.pull, pull_along(routes, sent, heard, workers))
         return pull, Copies(trees.add(memory.public, sent), pull, state)
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,9 @@ from jaxsgd.studies.prediction import Question
 from jaxsgd.studies.report import Folder, check_home, report
 from jaxsgd.studies.summary import Summary
 from jaxsgd.training.console import BriefConsole
+from jaxsgd.training.convoy import MOST_RUNS, Leg, travel
 from jaxsgd.training.dealing import reader_for
+from jaxsgd.training.engine import Shelf
 from jaxsgd.training.loop import Run
 from jaxsgd.training.plan import Plan
 from jaxsgd.training.planning import make_plan
@@ -164,6 +166,11 @@ def _check_one_score(records: dict[str, identity.Record]) -> None:
         )
 
 
+class _Titled(NamedTuple):
+    title: str
+    run: Run
+
+
 class _Study:
     def __init__(self, config: Config, home: Path, sweep: Sweep, same_code: bool) -> None:
         Settings.from_config(config)
@@ -183,10 +190,13 @@ class _Study:
         """Finds what would be refused before any run takes time. Gives a final run's record."""
         trials = list(_trials(self.sweep, changes).values())
         identities = set()
+        recipes = set()
         for trial in trials or [{}]:
             try:
                 plan = self._plan(self._final(changes, trial))
-                plan.program.first_shapes(*plan.origin)
+                if plan.recipe not in recipes:
+                    plan.program.first_shapes(*plan.origin)
+                recipes.add(plan.recipe)
             except UsageError as error:
                 raise UsageError(f"in the entry {label!r}: {error}") from None
             if question and plan.settings.loss is None:
@@ -205,23 +215,32 @@ class _Study:
         kept = sorted(_pins(changes) & self.sweep.keys())
         if kept:
             print(f"{label} keeps its own {' and '.join(kept)}", flush=True)
-        scores = {}
-        for text, trial in trials.items():
-            own = self._settings(changes).validation
-            plan = self._plan(overridden(changes, trial) | {"validation": own or _VALIDATION})
-            listing.trials[text] = self._folder(plan, label)
-            _, stored = self._run(f"{label}, {text}", plan, listing, listing.trials[text])
-            if stored.has_ended:
-                direction = sign(score_name(stored.rows[-1]))
-                scores[text] = direction * stored.column("score")[-1]
+        shelf: Shelf = {}
+        own = self._settings(changes)
+
+        def trial_run(text: str) -> _Titled:
+            held_out = {"validation": own.validation or _VALIDATION}
+            run = self._run(overridden(changes, trials[text]) | held_out, label, shelf)
+            listing.trials[text] = run.folder.path.name
+            return _Titled(f"{label}, {text}", run)
+
+        def final_run(seed: int) -> _Titled:
+            final = self._final(changes, trials.get(listing.chosen, {}))
+            run = self._run(final | {"seed": seed}, label, shelf)
+            run.logbook.pictures = {"partition"} if seed == own.seed else set()
+            listing.runs.append(run.folder.path.name)
+            return _Titled(f"{label}, seed {seed}", run)
+
+        self._finish(map(trial_run, trials), listing)
+        tried = {text: Stored.read(self.home / name) for text, name in listing.trials.items()}
+        scores = {
+            text: sign(score_name(stored.rows[-1])) * stored.column("score")[-1]
+            for text, stored in tried.items()
+            if stored.has_ended
+        }
         listing.chosen = max(scores, key=scores.__getitem__, default="")
-        first = self._settings(changes).seed
-        sibling = None
-        for seed in range(first, first + seeds) if scores or not trials else ():
-            plan = self._plan(self._final(changes, trials.get(listing.chosen, {})) | {"seed": seed})
-            folder = self._folder(plan, label)
-            listing.runs.append(folder)
-            sibling, _ = self._run(f"{label}, seed {seed}", plan, listing, folder, sibling)
+        if scores or not trials:
+            self._finish(map(final_run, range(own.seed, own.seed + seeds)), listing)
 
     def _final(self, changes: Changes, trial: Changes) -> Changes:
         """After a sweep, an entry trains on all the data, and is scored on the test set."""
@@ -233,27 +252,53 @@ class _Study:
     def _plan(self, changes: Changes) -> Plan:
         return make_plan(self._settings(changes), self._read)
 
-    def _folder(self, plan: Plan, label: str) -> str:
+    def _run(self, changes: Changes, label: str, shelf: Shelf) -> Run:
+        plan = self._plan(changes)
         name = "-".join(re.findall(r"[a-z0-9_]+", choose(plan.program.stepper.scheme).text.lower()))
-        return folder_for(plan.record, self.home, name[:40], self.index.others(label)).name
-
-    def _run(
-        self, title: str, plan: Plan, listing: Listing, name: str, sibling: Run | None = None
-    ) -> tuple[Run, Stored]:
-        folder = self.home / name
-        run = Run(plan, folder, sibling=sibling, same_code=self._same_code)
+        folder = folder_for(plan.record, self.home, name[:40], self.index.others(label))
+        run = Run(plan, folder, shelf=shelf, same_code=self._same_code)
         run.console = BriefConsole(folder, plan.steps, plan.samples_per_step)
+        run.logbook.pictures = set()  # the report shows the curves
         run.store.check()
-        self.index.write(listing)  # first, so that a study that is killed can be reported
-        outcome = run.folder.divergence()
-        if not outcome:  # or it would only diverge again
-            try:
-                last = run.finish().metrics[-1]
-                score = score_name(last)
-                outcome = f"{score.replace('_', ' ')} {format_score(last[score], score)}"
-                outcome += f", stopped after step {last['step']:,}" if last.get("stopped") else ""
-            except Diverged as error:
-                outcome = str(error)
-        gist, _, _ = outcome.partition(":")
-        print(f"{title}: {gist}", flush=True)
-        return run, Stored.read(folder)
+        return run
+
+    def _finish(self, runs: Iterable[_Titled], listing: Listing) -> None:
+        for convoy in _convoys(runs):
+            self.index.write(listing)  # first, so that a study that is killed can be reported
+            travel(list(map(_legs, convoy)))
+
+
+def _convoys(runs: Iterable[_Titled]) -> Iterator[list[_Titled]]:
+    """Runs in a row that can go together. Two with one folder cannot."""
+    convoy: list[_Titled] = []
+    shared = None
+    for titled in runs:
+        company = titled.run.engine.company()
+        is_twin = any(other.run.folder.path == titled.run.folder.path for other in convoy)
+        if convoy and (company != shared or is_twin or len(convoy) == MOST_RUNS):
+            yield convoy
+            convoy = []
+        convoy.append(titled)
+        shared = company
+        if company is None:
+            yield convoy
+            convoy = []
+    if convoy:
+        yield convoy
+
+
+def _legs(titled: _Titled) -> Iterator[Leg]:
+    """A run, and then a line on how it ended."""
+    title, run = titled
+    outcome = run.folder.divergence()
+    if not outcome:  # or it would only diverge again
+        try:
+            yield from run.legs()
+            last = run.progress.rows[-1]
+            score = score_name(last)
+            outcome = f"{score.replace('_', ' ')} {format_score(last[score], score)}"
+            outcome += f", stopped after step {last['step']:,}" if last.get("stopped") else ""
+        except Diverged as error:
+            outcome = str(error)
+    gist, _, _ = outcome.partition(":")
+    print(f"{title}: {gist}", flush=True)

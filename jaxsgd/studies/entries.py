@@ -28,6 +28,7 @@ class Stored:
     rows: list[Row]
     status: str
     topologies: Links
+    _columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def read(cls, path: Path) -> "Stored":
@@ -49,6 +50,11 @@ class Stored:
 
     def column(self, name: str) -> np.ndarray:
         """A figure of each row, or the "score" that runs are judged by, or training "seconds"."""
+        if name not in self._columns:
+            self._columns[name] = self._read_column(name)
+        return self._columns[name]
+
+    def _read_column(self, name: str) -> np.ndarray:
         if name == "seconds":
             batches = self.settings["workers"] * self.settings.get("accumulate", 1)
             samples = batches * self.settings["batch_size"]

@@ -19,7 +19,7 @@ from matplotlib.ticker import (
     NullFormatter,
 )
 
-from jaxsgd.runs.plotting import COLOURS, LINES, format_ticks, in_bytes
+from jaxsgd.runs.plotting import COLOURS, LINES, format_ticks, in_bytes, thinned
 from jaxsgd.studies.entries import Entry, common_score
 from jaxsgd.studies.prediction import Question
 from jaxsgd.studies.summary import Summary
@@ -115,7 +115,9 @@ def _curves(entries: Sequence[Entry], x: str, y: str, score: str) -> Figure:
         along = entry.curve(x).mean(0)
         mean = values.mean(0)
         spread = values.std(0, ddof=1) if len(values) > 1 and y == "score" else 0 * mean
-        shown = (along > 0) & ((mean > 1e-9) | (y == "score"))  # below that, it is rounding
+        # Below that, it is rounding.
+        shown = np.flatnonzero((along > 0) & ((mean > 1e-9) | (y == "score")))
+        shown = shown[thinned(mean[shown])]
         along = along[shown]
         mean = mean[shown]
         spread = spread[shown]

@@ -10,6 +10,8 @@ from jaxsgd.runs.rows import score_name, sign
 from jaxsgd.runs.units import parse_rate, parse_time
 from jaxsgd.studies.entries import Entry, Stored, common_score
 
+_LEAST_ROUND = 0.0008  # the seconds that hosts spend on a round, measured with Gloo at no latency
+
 
 def _parse_target(target: str | float) -> float:
     text = str(target).strip()
@@ -71,4 +73,5 @@ class Question:
             run.column(n)[reached[0]] for n in ("seconds", "bytes_sent", "message_rounds")
         )
         workers_on_a_device = run.settings["workers"] / len(run.record["devices"])
-        return compute / workers_on_a_device + 8 * sent / self.bandwidth + 2 * rounds * self.latency
+        waiting = rounds * max(2 * self.latency, _LEAST_ROUND)
+        return compute / workers_on_a_device + 8 * sent / self.bandwidth + waiting

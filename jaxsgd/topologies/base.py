@@ -12,7 +12,7 @@ from scipy.sparse import coo_array, csgraph, csr_array
 from jaxsgd import trees
 from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import UsageError, check_kind, check_whole
-from jaxsgd.topologies.routes import Route, check_permutes, decompose, entry_for
+from jaxsgd.topologies.routes import Route, check_permutes, decompose, entry_for, receive_all
 from jaxsgd.trees import Tree
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Topology(abc.ABC):
         """D(v)_i = sum_j W_ij (v_j - v_i). Unlike W v - v, this is exactly 0 when workers agree."""
 
         def along(routes: list[Route], values: Tree) -> Tree:
-            return pull_along(routes, values, lambda route: route.receive(values, workers), workers)
+            return pull_along(routes, values, receive_all(routes, values, workers), workers)
 
         return self.with_routes(along, values, round, workers)
 
@@ -182,15 +182,11 @@ def require(needed_by: str, topology: Topology, size: int, *needed: str) -> None
             raise UsageError(f"{needed_by} needs a topology {lacks[trait]}")
 
 
-def pull_along(
-    routes: list[Route], values: Tree, heard: Callable[[Route], Tree], workers: Workers
-) -> Tree:
-    """D(v), where `heard` gives the values that arrive on a route."""
+def pull_along(routes: list[Route], values: Tree, heard: list[Tree], workers: Workers) -> Tree:
+    """D(v), where `heard` has the values that have arrived on each route."""
     total = trees.zeros_like(values)
-    for route in routes:
-        total = trees.add(
-            total, trees.subtract(heard(route), values), entry_for(route.weights, workers)
-        )
+    for route, arrived in zip(routes, heard, strict=True):
+        total = trees.add(total, trees.subtract(arrived, values), entry_for(route.weights, workers))
     return total
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csgraph, csr_array
 
 from jaxsgd import trees
+from jaxsgd.comm.axes import Permutation
 from jaxsgd.comm.workers import Workers
 from jaxsgd.errors import UsageError
 from jaxsgd.trees import Tree
@@ -31,10 +32,17 @@ class Route:
         return np.argsort(self.sources)
 
     def receive(self, message: Tree, workers: Workers) -> Tree:
-        if not self.real.all():
+        (arrived,) = receive_all([self], message, workers)
+        return arrived
+
+
+def receive_all(routes: list[Route], message: Tree, workers: Workers) -> list[Tree]:
+    """What arrives on each route, if every worker sends its message on all of them."""
+    for route in routes:
+        if not route.real.all():
             nbytes = trees.nbytes(workers.widened.narrowed(message))
-            workers.adjust_payload(-nbytes, entry_for(~self.real, workers))
-        return workers.permute(message, self.sources, needed=self.real)
+            workers.adjust_payload(-nbytes, entry_for(~route.real, workers))
+    return workers.permute_each(message, [Permutation(r.sources, r.real) for r in routes])
 
 
 def entry_for(values: np.ndarray | jax.Array, workers: Workers) -> jax.Array:

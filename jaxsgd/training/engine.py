@@ -1,11 +1,12 @@
 """A plan on its devices: compiled, with its data and its frozen leaves in place."""
 
+import concurrent.futures
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 
 from jaxsgd import trees
 from jaxsgd.models.adapters.base import Variables
@@ -14,17 +15,22 @@ from jaxsgd.training.memory import check_fits
 from jaxsgd.training.plan import Plan
 from jaxsgd.training.racing import fastest
 from jaxsgd.training.step import Carry, Program
-from jaxsgd.training.supplies import Supply
+from jaxsgd.training.supplies import Resident, Supply
 from jaxsgd.trees import Tree
+
+_SMALL_BYTES = 2**27  # of a run's state and data
+
+Shelf = dict[str, tuple[Program, Evaluator]]  # by recipe, for the runs that come later
 
 
 class Engine:
-    """`sibling` differs only in its seed, and lends its compiled programs."""
-
-    def __init__(self, plan: Plan, sibling: "Engine | None" = None) -> None:
+    def __init__(self, plan: Plan, shelf: Shelf | None = None) -> None:
         self._plan = plan
-        self.program: Program = sibling.program if sibling else plan.program
-        self.evaluator: Evaluator = sibling.evaluator if sibling else plan.evaluator()
+        self._shelf = {} if shelf is None else shelf
+        if plan.recipe not in self._shelf:
+            self._shelf[plan.recipe] = plan.program, plan.evaluator()
+        self.program, self.evaluator = self._shelf[plan.recipe]
+        self.dials = plan.program.dials
         self._advance: Callable[..., Carry] = self.program.advance
 
     @functools.cached_property
@@ -59,7 +65,7 @@ class Engine:
             lowered = self._lower()
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return 0
-        self._advance = compiled = lowered.compile()
+        self._advance = compiled = self._compile_all(lowered)
         scratch = compiled.memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
         fits(scratch=scratch)
         return scratch * sum(device.platform == "cpu" for device in layout.mesh.local_devices)
@@ -67,16 +73,46 @@ class Engine:
     def advance(self, stack: Carry, done: int, steps: int) -> Carry:
         """The stack after `steps` more steps. The one that is given is used up."""
         for feed, served in self.supply.servings(done, steps):
-            stack = self._advance(stack, self.frozen, feed, np.int32(served))
+            stack = self._advance(stack, self.frozen, feed, self.dials, np.int32(served))
             jax.block_until_ready(stack)
         return stack
+
+    def close(self, stack: Carry) -> Carry:
+        return self.program.close(stack, self.dials)
+
+    def company(self) -> str | None:
+        """The same for the runs that can go through the device together; None if it goes alone."""
+        if jax.default_backend() == "cpu" or not isinstance(self.supply, Resident):
+            return None
+        is_small = trees.nbytes(self.shapes) + self.supply.nbytes < _SMALL_BYTES
+        # A callback may keep one run's state, and convolutions and attention fill the device.
+        is_alone = self._plan.settings.callback or len(self.program.forms(self._plan.variables)) > 1
+        return f"{self._plan.recipe} {self.supply.nbytes}" if is_small and not is_alone else None
 
     def evaluate(self, stack: Carry) -> tuple[Variables, Figures]:
         return self.evaluator(stack, self.frozen)
 
+    def _compile_all(self, step: Lowered) -> Compiled:
+        """While one core compiles the step, another does what else the run will need."""
+        if jax.default_backend() != "cpu":  # there, compiling times kernels on the device
+            return step.compile()
+
+        def others() -> Iterator[Lowered]:
+            yield self.program.first.lower(*self._plan.origin)
+            yield from self.evaluator.lowered(self.shapes, self.frozen).values()
+
+        thread = concurrent.futures.ThreadPoolExecutor(1)
+        compiling = thread.submit(step.compile)
+        thread.shutdown(wait=False)
+        for lowered in others():
+            lowered.compile()
+            if compiling.done():
+                break
+        return compiling.result()
+
     def _lower(self) -> Lowered:
         feed = self.supply.sample()
-        return self.program.advance.lower(self.shapes, self.frozen, feed, np.int32(0))
+        return self.program.advance.lower(self.shapes, self.frozen, feed, self.dials, np.int32(0))
 
     def choose_form(self, say: Callable[[str], None]) -> bool:
         """Says whether the program has changed."""
@@ -87,4 +123,5 @@ class Engine:
         if form is self.program.objective.form:
             return False
         self.program = self.program.in_form(form)
+        self._shelf[self._plan.recipe] = self.program, self.evaluator
         return True

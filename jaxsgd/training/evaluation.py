@@ -14,8 +14,8 @@ from jax.stages import Lowered
 from jaxsgd import trees
 from jaxsgd.comm.placement import Function, Layout
 from jaxsgd.comm.traffic import Cost, Traffic, bytes_sent, message_rounds, payload_bytes
+from jaxsgd.compiling import jit
 from jaxsgd.data.dataset import Split
-from jaxsgd.kernels.compiling import jit
 from jaxsgd.leaves import Leaves
 from jaxsgd.models.adapters.base import Variables
 from jaxsgd.training import supplies

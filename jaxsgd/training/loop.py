@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -15,12 +16,12 @@ from jaxsgd.hosts import cluster, connecting, messages
 from jaxsgd.hosts.meetings import Meetings
 from jaxsgd.models.adapters.base import Variables
 from jaxsgd.runs.checkpoints import local_values
-from jaxsgd.runs.folder import write_whole
 from jaxsgd.runs.logbook import Logbook
 from jaxsgd.runs.rows import Row, has_ended
 from jaxsgd.training.console import Console
+from jaxsgd.training.convoy import Leg, travel
 from jaxsgd.training.dealing import reader_for
-from jaxsgd.training.engine import Engine
+from jaxsgd.training.engine import Engine, Shelf
 from jaxsgd.training.memory import naming_the_cure
 from jaxsgd.training.pace import Pace
 from jaxsgd.training.plan import Plan
@@ -61,20 +62,20 @@ def train(config: Config, workdir: Workdir = None, *, same_code: bool = False) -
 
 
 class Run:
-    """`sibling` is a run that differs only in its seed, and lends its compiled programs."""
+    """`shelf` has the programs of earlier runs, and gains this one's."""
 
     def __init__(
         self,
         plan: Plan,
         workdir: Workdir,
         name: str = "run",
-        sibling: "Run | None" = None,
+        shelf: Shelf | None = None,
         same_code: bool = False,
     ) -> None:
         connecting.attach()
         self.plan = plan
         self._same_code = same_code
-        self.engine: Engine = Engine(plan, sibling.engine if sibling else None)
+        self.engine = Engine(plan, shelf)
         self.store = Store(plan.record, plan.program.layout, workdir, name, same_code)
         self.folder = self.store.folder
         self.console = Console(self.folder.path, plan.steps, plan.samples_per_step)
@@ -85,11 +86,20 @@ class Run:
         self._next_save = self._clock + _SAVE_SECONDS
 
     def finish(self) -> Trained:
+        travel([self.legs()])
+        variables = self.folder.variables(like=self.plan.variables)
+        return Trained(self._model(variables), self.progress.rows)
+
+    def legs(self) -> Iterator[Leg]:
+        """The whole run. Before it takes any steps, it offers them to a convoy."""
         try:
             self.store.check()
             earlier_rows = self.store.finished_rows()
-            with naming_the_cure():
-                rows = earlier_rows or self._train()
+            if earlier_rows:
+                self.progress.rows = earlier_rows
+            else:
+                with naming_the_cure():
+                    yield from self._train()
         except OSError as error:
             cause = error.strerror or error
             raise RunError(
@@ -104,8 +114,7 @@ class Run:
             self.console.close()
         has_shared_model = self.plan.program.stepper.scheme.keeps_shared_model
         lacks_last_round = has_shared_model and not self.folder.record()["closes_last_round"]
-        self.console.conclude(rows, bool(earlier_rows), lacks_last_round)
-        return Trained(self._model(self.folder.variables(like=self.plan.variables)), rows)
+        self.console.conclude(self.progress.rows, bool(earlier_rows), lacks_last_round)
 
     def _model(self, variables: Variables) -> TrainedModel:
         variables = jax.tree.map(lambda leaf: leaf, variables)  # a callback may change its dicts
@@ -116,7 +125,7 @@ class Run:
     def _ended(self) -> bool:
         return has_ended(self.progress.rows, self.plan.steps)
 
-    def _train(self) -> list[Row]:
+    def _train(self) -> Iterator[Leg]:
         engine = self.engine
         # Everything that can still be refused is refused here, before anything is written.
         introduce = functools.partial(self.console.introduce, self.plan.overview())
@@ -133,11 +142,10 @@ class Run:
             self.console.start(self.progress.step)
             if self._ended:  # only the other files were missing
                 closes = self.folder.record()["closes_last_round"]
-                variables, _ = engine.evaluate(engine.program.close(stack) if closes else stack)
+                variables, _ = engine.evaluate(engine.close(stack) if closes else stack)
                 self.folder.write_variables(variables)
                 self.logbook.draw(self.progress.rows)
-            self._loop(stack, Pace(scratch_bytes))
-        return self.progress.rows
+            yield from self._loop(stack, Pace(scratch_bytes))
 
     def _resume_data(self) -> None:
         step = self.progress.step
@@ -160,13 +168,10 @@ class Run:
             self.folder.write_topologies(links)
         labels = plan.dataset.train.targets
         if plan.is_uneven and plan.dataset.classes and labels.ndim == 1:
-            from jaxsgd.runs import pictures  # slow to import
-
             name = plan.written["partition"]
-            picture = pictures.partition(labels, plan.dataset.classes, plan.shares, name)
-            write_whole(self.folder.path / "partition.png", picture)
+            self.logbook.draw_partition(labels, plan.dataset.classes, plan.shares, name)
 
-    def _loop(self, stack: Carry, pace: Pace) -> None:
+    def _loop(self, stack: Carry, pace: Pace) -> Iterator[Leg]:
         progress = self.progress
         save_every = self.plan.settings.checkpoint_every
         meetings = Meetings(progress.step)
@@ -180,8 +185,10 @@ class Run:
                 next_save = self._next_multiple(save_every or self.plan.steps)
                 end = meetings.allow(min(progress.step + pace.steps, next_row, next_save))
                 if end > progress.step:
-                    stack, steps_a_second = self._advance(stack, end - progress.step)
-                    pace.adjust(steps_a_second, evaluating=end == next_row)
+                    leg = Leg(self.engine, stack, progress.step, end - progress.step)
+                    yield leg
+                    pace.adjust(self._take(leg), evaluating=end == next_row)
+                    stack = leg.stack
                 if end == next_row:
                     stack = self._add_row(stack)
                 reason = meetings.attend(end)
@@ -199,33 +206,31 @@ class Run:
     def _next_multiple(self, every: int) -> int:
         return min((self.progress.step // every + 1) * every, self.plan.steps)
 
-    def _advance(self, stack: Carry, steps: int) -> tuple[Carry, float]:
-        """Also gives the steps a second."""
-        started = time.perf_counter()
-        stack = self.engine.advance(stack, self.progress.step, steps)
-        seconds = time.perf_counter() - started
-        self.progress.step += steps
-        self.progress.training_seconds += seconds
+    def _take(self, leg: Leg) -> float:
+        """Gives the steps a second."""
+        seconds = leg.take()
+        self.progress.step += leg.steps
+        self.progress.training_seconds += seconds / leg.company
         self.console.progress(self.progress.step)
-        failures = np.concatenate(list(local_values(stack.tally.diverged_at)))
+        failures = np.concatenate(list(local_values(leg.stack.tally.diverged_at)))
         if failures.any():
             step = failures[failures > 0].min()
             raise self._diverged(step, at_once=step == 1)
-        return stack, steps / seconds
+        return leg.steps / seconds
 
     def _add_row(self, stack: Carry) -> Carry:
         """The last row comes from a closed copy. `stack` stays as a longer run would have it."""
-        program = self.engine.program
+        engine = self.engine
         is_last = self.progress.step == self.plan.steps
-        row, variables = self._measure(program.close(stack) if is_last else stack)
+        row, variables = self._measure(engine.close(stack) if is_last else stack)
         if self._callback_stops(row, variables) and not is_last:
-            row, variables = self._measure(program.close(stack))
+            row, variables = self._measure(engine.close(stack))
             row["stopped"] = True
         self.progress.rows.append(row)
         self.progress.training_seconds = 0.0
         self.logbook.add(row, variables)
         self.console.row(row)
-        return program.clear_tally(stack)
+        return engine.program.clear_tally(stack)
 
     def _measure(self, stack: Carry) -> tuple[Row, Variables]:
         """A row, and the variables of the model that it is about."""

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxsgd import trees
 from jaxsgd.errors import UsageError
+from jaxsgd.kernels.logits import label_is_likeliest, label_loss
 from jaxsgd.trees import Tree
 
 Scores = dict[str, jax.Array]
@@ -45,5 +45,4 @@ class CrossEntropy:
                 "one-hot or other rows of targets need a loss"
             )
         labels = labels.astype(jnp.int32)
-        loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return loss, {"accuracy": logits.argmax(-1) == labels}
+        return label_loss(logits, labels), {"accuracy": label_is_likeliest(logits, labels)}

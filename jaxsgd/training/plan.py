@@ -1,6 +1,7 @@
 """Everything that a run is made from. `planning` makes it, and `loop` runs it."""
 
 import dataclasses
+import json
 import math
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxsgd.data.iterators import Iterators
 from jaxsgd.hosts import cluster
 from jaxsgd.models.adapters.base import Variables, Weights
 from jaxsgd.runs.folder import Links
-from jaxsgd.runs.identity import Record
+from jaxsgd.runs.identity import Record, identity
 from jaxsgd.runs.units import format_count
 from jaxsgd.training.evaluation import Evaluator, HeldOut
 from jaxsgd.training.iterated import Iterated
@@ -74,6 +75,14 @@ class Plan:
         """What decides the first weights: the seed, and the arrays that are given."""
         own = self.program.objective.network.adapter.own_weights()
         return np.uint32(self.settings.seed), own | self.given
+
+    @property
+    def recipe(self) -> str:
+        """All that its compiled programs depend on, beside the shapes of their arguments."""
+        parts = identity(self.record)
+        inputs = ["seed", "shares", *(self.program.dials._fields if self.program.dials else ())]
+        kept = {key: value for key, value in parts.items() if key not in inputs}
+        return json.dumps([kept, bool(self.settings.weight_decay), self.record["devices"]])
 
     def epoch(self, step: int) -> float | None:
         """None with iterators, whose length is unknown."""

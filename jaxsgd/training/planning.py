@@ -33,7 +33,7 @@ from jaxsgd.training.freezing import parted
 from jaxsgd.training.losses import CrossEntropy, Loss, scores
 from jaxsgd.training.objective import Objective
 from jaxsgd.training.plan import Plan
-from jaxsgd.training.step import Program
+from jaxsgd.training.step import Dials, Program
 from jaxsgd.training.trained import inference_record
 from jaxsgd.training.trials import digests
 from jaxsgd.training.trials import loss as loss_trials
@@ -148,7 +148,13 @@ class _Planner:
         loss = self._try_loss(model.outputs, dataset)
         trainable = self._choose_trainable(model.variables["params"])
         params = jax.eval_shape(lambda p: parted(p, trainable).params, model.variables["params"])
-        needs = self._try_optimizer(params, steps)
+        trial = self._try_optimizer(params, steps)
+        needs = trial.needs
+        dials = Dials(float(settings.learning_rate), float(settings.weight_decay))
+        # A user's scheme counts by its trace, with the rate in it.
+        takes_dials = not self._scheme.is_users and optimizer_trials.takes_inputs(
+            self._optimizer.value, settings.weight_decay, trial
+        )
         self._try_schedule(rate)
         if self._scheme.is_users:
             with self._choices.blame("scheme"):
@@ -166,6 +172,7 @@ class _Planner:
             example=dataset.train.like(1).inputs,
             trainable=trainable,
             needs=needs,
+            dials=dials if takes_dials else None,
         )
 
     def _count_steps(self, dataset: Dataset, examples: int) -> int:
@@ -218,8 +225,7 @@ class _Planner:
             jax.eval_shape(lambda *batch: scores(loss, *batch), outputs, targets)
         return loss
 
-    def _try_optimizer(self, stored: Tree, steps: int) -> tuple[str, ...]:
-        """Gives the keywords that its `update` needs."""
+    def _try_optimizer(self, stored: Tree, steps: int) -> optimizer_trials.Trial:
         settings = self._settings
         factory, _, is_users = self._optimizer
         params = jax.eval_shape(Leaves.of(stored).for_optimizer, stored)
@@ -241,7 +247,7 @@ class _Planner:
                     optimizer, params, settings.learning_rate, trial.needs
                 )
                 self._choices.sign("optimizer", digest)
-        return trial.needs
+        return trial
 
     def _try_schedule(self, rate: Rate) -> None:
         with self._choices.blame("schedule"):

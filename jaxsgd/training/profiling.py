@@ -46,7 +46,8 @@ def profile(program: Program, origin: Tree, feed: Feed, folder: Path) -> dict[st
     def seconds_to_update(program: Program, slope: Slope) -> float:
         def repeat(carry: Carry, frozen: Tree, feed: Feed, steps: jax.Array, slope: Slope) -> Carry:
             situation, _ = program.situation(carry, frozen, feed)
-            return lax.fori_loop(0, steps, lambda _, c: program.update(c, slope, situation), carry)
+            given = slope, situation, program.dials
+            return lax.fori_loop(0, steps, lambda _, carry: program.update(carry, *given), carry)
 
         compiled = program.compile(repeat, (*in_axes, 0), donate_argnums=0)  # type: ignore[arg-type]
         first = program.first(*origin)
@@ -57,7 +58,7 @@ def profile(program: Program, origin: Tree, feed: Feed, folder: Path) -> dict[st
         return program.objective.slope(carry.params, situation)
 
     def advance(stack: Carry, steps: np.int32) -> Carry:
-        return program.advance(stack, frozen, feed, steps)
+        return program.advance(stack, frozen, feed, program.dials, steps)
 
     data, _ = seconds_to_repeat(lambda _, situation: situation.batch)
     data_and_gradients, slope = seconds_to_repeat(differentiate)

@@ -3,29 +3,44 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gains a signal when one comes. A second signal acts at once."""
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
+class _Deferral:
+    """One for the process, since the runs of a convoy begin and end in any order."""
 
-    def hold(number: int, frame: Any) -> None:
-        if received:
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._holders = 0
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> list[int]:
+        if not self._holders:
+            self.received = []
+            numbers = signal.SIGINT, signal.SIGTERM
+            self._previous = {number: signal.signal(number, self._hold) for number in numbers}
+        self._holders += 1
+        return self.received
+
+    def __exit__(self, *_: object) -> None:
+        self._holders -= 1
+        if not self._holders:
+            for number, handler in self._previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _hold(self, number: int, frame: Any) -> None:
+        if self.received:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-        received.append(number)
+        self.received.append(number)
 
-    previous = {number: signal.signal(number, hold) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+
+_deferral = _Deferral()
+
+
+def deferred_signals() -> contextlib.AbstractContextManager[list[int]]:
+    """Gives a list that gains a signal when one comes. A second signal acts at once."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return _deferral if is_main else contextlib.nullcontext([])
 
 
 class Interrupted(KeyboardInterrupt):

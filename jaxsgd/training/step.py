@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from jax.stages import Wrapped
 
 from jaxsgd import trees
 from jaxsgd.comm.placement import Axis, Function, Layout
+from jaxsgd.compiling import jit
 from jaxsgd.config.schedules import Rate
-from jaxsgd.kernels.compiling import jit, repeat
 from jaxsgd.kernels.forms import Form, candidates
 from jaxsgd.models.adapters.base import Variables, Weights, split_variables
 from jaxsgd.schemes.base import LocalProblem
@@ -23,8 +24,11 @@ from jaxsgd.training.finetuning import overlay
 from jaxsgd.training.freezing import Parted, parted
 from jaxsgd.training.objective import Objective, Situation, Slope
 from jaxsgd.training.precision import LASTING_OVERFLOW, LossScale, all_finite
+from jaxsgd.training.strides import repeat
 from jaxsgd.transform.stepper import Held, State, Stepper
-from jaxsgd.trees import Tree
+from jaxsgd.trees import Scalar, Tree
+
+_ADVANCE_AXES: tuple[Axis, ...] = 0, None, "device", None, None
 
 
 class Tally(NamedTuple):
@@ -61,6 +65,13 @@ class Carry(NamedTuple):
         return self._replace(params=held.params, state=held.state, stats=held.statistics)
 
 
+class Dials(NamedTuple):
+    """The settings that are inputs of a program, so that a sweep over them compiles once."""
+
+    learning_rate: Scalar
+    weight_decay: Scalar
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Program:
     """The functions of a run, which do not depend on its seed.
@@ -69,6 +80,7 @@ class Program:
       example: the shapes of a batch of one example's inputs.
       trainable: for each parameter, whether it trains.
       needs: the keywords that the optimizer's `update` needs, such as "value".
+      dials: those of the run that it was made for; None if the optimizer needs them as constants.
     """
 
     objective: Objective
@@ -79,6 +91,7 @@ class Program:
     example: Tree
     trainable: Sequence[bool]
     needs: Sequence[str]
+    dials: Dials | None
 
     @functools.cached_property
     def first(self) -> Wrapped:
@@ -87,8 +100,19 @@ class Program:
 
     @functools.cached_property
     def advance(self) -> Wrapped:
-        """From a stack, the frozen leaves, a feed and a number of steps, to the stack after."""
-        return self.compile(self._advance, (0, None, "device", None), donate_argnums=0)
+        """From a stack, the frozen leaves, a feed, dials and a number of steps, to the next."""
+        return self.compile(self._advance, _ADVANCE_AXES, donate_argnums=0)
+
+    @functools.cached_property
+    def advance_together(self) -> Wrapped:
+        """`advance` for a list of runs, each of which has its first four arguments."""
+        each = jax.vmap(self.layout.spread(self._advance, _ADVANCE_AXES), (0, 0, 0, 0, None))
+
+        def together(runs: list[tuple], steps: jax.Array) -> list[Carry]:
+            stacks = each(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs), steps)
+            return [jax.tree.map(operator.itemgetter(run), stacks) for run in range(len(runs))]
+
+        return jit(together, out_shardings=self.layout.stacked)
 
     @functools.cached_property
     def slopes(self) -> Wrapped:
@@ -116,9 +140,9 @@ class Program:
         """One copy on each device. They follow from the arguments, so no checkpoint holds them."""
         return None if all(self.trainable) else self._frozen(seed, weights)
 
-    def close(self, stack: Carry) -> Carry:
+    def close(self, stack: Carry, dials: Dials | None) -> Carry:
         """A copy in which the round under way has ended."""
-        return self._close(stack) if self.stepper.scheme.closes_rounds else stack
+        return self._close(stack, dials) if self.stepper.scheme.closes_rounds else stack
 
     def compile(
         self, function: Function, in_axes: Axis | Sequence[Axis], **options: Tree
@@ -149,7 +173,9 @@ class Program:
         )
         return situation, feed.size[client]
 
-    def update(self, carry: Carry, slope: Slope, situation: Situation) -> Carry:
+    def update(
+        self, carry: Carry, slope: Slope, situation: Situation, dials: Dials | None
+    ) -> Carry:
         """The optimizer's step and the scheme."""
         step = carry.state.step + 1
         loss_scale = carry.loss_scale
@@ -166,9 +192,10 @@ class Program:
         def value_fn(params: Tree) -> jax.Array:
             return self.objective.value(params, situation)
 
-        rate = self.rate.at(step)
+        rate = self.rate.at(step, dials and dials.learning_rate)
         offered = offer(slope.loss, slope.gradient, grad_fn, value_fn)
         extra = {"learning_rate": rate, **{name: offered[name] for name in self.needs}}
+        extra |= {"weight_decay": dials.weight_decay} if dials else {}
         held, was_active = self.stepper.step(
             carry.held, slope.gradient, LocalProblem(rate, grad_fn), extra, slope.statistics
         )
@@ -180,10 +207,11 @@ class Program:
 
     @functools.cached_property
     def _close(self) -> Function:
-        def close(carry: Carry) -> Carry:
-            return carry.holding(self.stepper.close(carry.held, self.rate.at(carry.state.step)))
+        def close(carry: Carry, dials: Dials | None) -> Carry:
+            rate = self.rate.at(carry.state.step, dials and dials.learning_rate)
+            return carry.holding(self.stepper.close(carry.held, rate))
 
-        return self.compile(close, 0, quickly=True)
+        return self.compile(close, (0, None), quickly=True)
 
     @functools.cached_property
     def _frozen(self) -> Function:
@@ -209,11 +237,13 @@ class Program:
             client_size=jnp.int32(1),
         )
 
-    def _advance(self, carry: Carry, frozen: Tree, feed: Feed, steps: jax.Array) -> Carry:
+    def _advance(
+        self, carry: Carry, frozen: Tree, feed: Feed, dials: Dials | None, steps: jax.Array
+    ) -> Carry:
         def step(carry: Carry) -> Carry:
             situation, client_size = self.situation(carry, frozen, feed)
             slope = self.objective.slope(carry.params, situation)
-            return self.update(carry._replace(client_size=client_size), slope, situation)
+            return self.update(carry._replace(client_size=client_size), slope, situation, dials)
 
         return repeat(step, steps, carry)
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsgd import trees
+from jaxsgd.compiling import is_at_top_level, jit
 from jaxsgd.data.npz import channels_last
 from jaxsgd.errors import UsageError
-from jaxsgd.kernels.compiling import is_at_top_level, jit
 from jaxsgd.kernels.forms import default_form
 from jaxsgd.models.adapters.base import Model, Variables
 from jaxsgd.models.network import Network

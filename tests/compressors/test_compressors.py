@@ -109,12 +109,15 @@ def test_top_k_ranks_magnitudes_below_one():
     assert_close(sent[0], np.array([0, -0.7, 0.3, 0]))
 
 
-@given(
-    st.lists(st.sampled_from([0, 1e-30, -0.5, 0.5, 0.75, -3e38]), min_size=70, max_size=70),
-    st.sampled_from([1, 33, 70]),
+@pytest.mark.parametrize(
+    ("size", "count"), [(70, 33), (300, 1), (300, 300), (1001, 150), (5003, 40), (4096, 256)]
 )
-def test_largest_is_a_stable_sort(values, count):
-    vector = np.float32(values)
+@given(seed=st.integers(0, 999), kinds=st.sampled_from([1, 2, 6, 5000]), skew=st.floats(0, 4))
+def test_largest_is_a_stable_sort(size, count, seed, kinds, skew):
+    rng = np.random.default_rng(seed)
+    pool = np.float32([0, 0.5, -0.5, 1e-30, 0.75, -3e38, *rng.normal(size=5000)])[:kinds]
+    chances = 1 / np.arange(1, kinds + 1) ** skew
+    vector = rng.choice(pool, size, p=chances / chances.sum())
     expected = np.argsort(-abs(vector), kind="stable")[:count]
     assert sorted(ranking.largest(vector, count).tolist()) == sorted(expected)
 

@@ -1,5 +1,7 @@
 """Each form of the layers. With JAX_PLATFORMS=cuda, these run on a GPU."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +12,13 @@ from jax import lax
 from jax.experimental.pallas import tpu as pallas
 
 import jaxsgd
+from jaxsgd.compiling import is_before_ampere
 from jaxsgd.kernels import attention, forms
 from jaxsgd.kernels.attention import causal_attention
-from jaxsgd.kernels.compiling import is_before_ampere
+from jaxsgd.kernels.logits import label_is_likeliest, label_loss
 from tests.support.forms import assert_agrees, normal
-from tests.support.running import assert_close
+from tests.support.running import WAYS, assert_close, stack
+from tests.support.training import Noisy
 
 
 def conv(x, w, stride=1, dilation=1):
@@ -71,7 +75,7 @@ def test_attention_is_the_textbooks(float64):
 
 
 @settings(max_examples=8)
-@given(st.integers(1, 3), st.integers(1, 700), st.integers(1, 3), st.sampled_from([1, 30]))
+@given(st.integers(1, 3), st.integers(256, 700), st.integers(1, 3), st.sampled_from([1, 30]))
 def test_attention_in_blocks(batch, length, count, scale):
     q, k, v = heads(batch, length + 1, count, 4)
     with jax.enable_x64():
@@ -80,7 +84,7 @@ def test_attention_in_blocks(batch, length, count, scale):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_attention_in_16_bits(dtype):
-    operands = [x.astype(dtype) for x in heads(2, 256, 2, 32)]
+    operands = [x.astype(dtype) for x in heads(2, 384, 2, 32)]
     assert_agrees(forms.AT_ONCE, causal_attention, *operands, tolerance=0.03)
     if jax.default_backend() == "gpu" and not is_before_ampere():
         assert_agrees(forms.FUSED, causal_attention, *operands, tolerance=0.03)
@@ -127,6 +131,67 @@ def test_a_users_attention_asks_a_tpu_for_no_algorithm_that_it_lacks(monkeypatch
     assert "F16_F16_F32" in program(forms.PLAIN, "float16")
     assert "F16_F16_F32" not in program(forms.default_form(), "float16")
     assert "BF16_BF16_F32" in program(forms.default_form(), "bfloat16")
+
+
+HEADS = {
+    "with a bias": lambda x, w, b: x @ w + b[None, None],
+    "shifted": lambda x, w, b: jnp.einsum("btf,vf->btv", x, w.T) + 0 * b.sum(),
+    "tied, without a bias": lambda x, w, b: jnp.einsum("btf,vf->btv", x * b.sum(), w.T),
+    "with a bias for each token": lambda x, w, b: x @ w + x[..., :1] * b[None, None],
+    "squashed": lambda x, w, b: jnp.tanh(x @ w + b[None, None]),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_large_vocabulary_is_scored_in_parts(name, float64):
+    labels = np.random.default_rng(0).integers(9000, size=(3, 259))
+    arguments = normal(3, 259, 4), normal(4, 9000), normal(9000)
+
+    def loss(*arguments):
+        return label_loss(HEADS[name](*arguments), labels)
+
+    def hits(*arguments):
+        scores = HEADS[name](*arguments)
+        return label_is_likeliest(scores, jnp.where(labels % 2, scores.argmax(-1), labels))
+
+    assert_agrees(forms.CPU, loss, *arguments, tolerance=1e-11)
+    assert (jax.jit(lambda: forms.CPU.call(hits, *arguments))() == hits(*arguments)).all()
+    program = jax.jit(lambda *a: forms.CPU.value_and_grad(lambda a: loss(*a).sum(), a))
+    holds_all = "3x259x9000" in program.lower(*arguments).as_text()
+    assert holds_all == (name not in ("with a bias", "tied, without a bias"))
+
+
+@pytest.mark.parametrize("way", ["vmap", "shard_map", "pmap", "two devices"])
+def test_value_and_grad_is_jaxs_in_an_own_loop(way):
+    model = Noisy()
+    x = np.float32(normal(4, 5, 8, 8, 16))
+    variables = model.init(jax.random.key(0), x[0], train=False)
+
+    def step(differentiate, params, x):
+        def loss(scale, params, mode):
+            given = {**variables, "params": params}
+            y, stats = model.apply(
+                given, x, mode == "train", mutable="batch_stats", rngs=jax.random.key(1)
+            )
+            return scale * jnp.sin(y).mean(), stats
+
+        return differentiate(loss, argnums=(1, 0), has_aux=True)(x.max(), params, mode="train")
+
+    found, expected = (
+        WAYS[way](functools.partial(step, differentiate), 4)(stack(variables["params"], 4), x)
+        for differentiate in (jaxsgd.value_and_grad, jax.value_and_grad)
+    )
+    assert_close(found, expected, 1e-4)
+
+
+def test_workers_that_talk_inside_the_loss_do_not_take_turns(float64):
+    def gradient(differentiate):
+        def one(w, x):
+            return differentiate(lambda w: lax.pmean(conv(x, w), "workers").std())(w)
+
+        return jax.vmap(one, axis_name="workers")(normal(3, 3, 3, 2, 2), normal(3, 4, 5, 5, 2))
+
+    assert_close(gradient(jaxsgd.value_and_grad), gradient(jax.value_and_grad), 1e-11)
 
 
 def test_a_form_can_be_asked_for(monkeypatch):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxsgd
+from jaxsgd.compiling import jit
 from jaxsgd.kernels import winograd
-from jaxsgd.kernels.compiling import jit
 from jaxsgd.kernels.forms import CPU
 from jaxsgd.kernels.windows import Geometry
 from tests.support.forms import assert_agrees, normal

@@ -3,17 +3,21 @@ import csv
 import html.parser
 import json
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxsgd
 from jaxsgd.cli import main
 from jaxsgd.cli.options import parse_sweep
 from jaxsgd.data.sources import read_dataset
+from jaxsgd.runs import plotting
 from jaxsgd.training import dealing
-from tests.support.training import TINY, Crash, files, train
+from jaxsgd.training.step import Program
+from tests.support.training import TINY, Crash, files, train, untimed
 
 SCRIPT, FORMULA = "<script>alert(1)</script> $\\frac$", "=SUM(A1:A9)"
 ENTRIES = {
@@ -77,6 +81,30 @@ def test_labels_stay_text_and_the_page_needs_nothing_else(done):
     assert [row["label"] for row in rows] == [SCRIPT, f"'{FORMULA}", "explodes"]
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "programs"), [("adamw", 2), ("sgd", 2), (lambda rate: optax.sgd(float(rate)), 5)]
+)
+def test_a_sweep_compiles_once_and_each_run_is_as_it_is_alone(optimizer, programs, tmp_path):
+    config = {**TINY, "optimizer": optimizer}
+    sweep = {"learning_rate": [0.001, 0.02], "weight_decay": [0.1, 0.5]}
+    with mock.patch.object(Program, "_advance", autospec=True, side_effect=Program._advance) as spy:
+        jaxsgd.compare(config, ["local"], tmp_path / "study", seeds=2, sweep=sweep)
+    assert spy.call_count == programs
+    assert not list(tmp_path.glob("study/*/curves.png"))
+    for folder in sorted(tmp_path.glob("study/local-*"))[:3]:
+        stored = jaxsgd.load(folder)
+        own = {key: stored.config[key] for key in (*sweep, "seed", "validation")}
+        alone = jaxsgd.train({**config, **own, "scheme": "local"}, tmp_path / folder.name)
+        assert untimed(stored.metrics) == untimed(alone.metrics)
+
+
+def test_a_long_curve_is_drawn_from_few_points_with_all_its_extremes():
+    values = np.random.default_rng(0).normal(size=100_000)
+    kept = plotting.thinned(values)
+    assert len(kept) < 2500
+    assert {0, 1, 2, values.argmin(), values.argmax(), 99_999} <= set(kept)
+
+
 def test_only_a_new_entry_runs_with_one_reading_and_one_compilation(done, tmp_path, monkeypatch):
     home, reads, compiled = shutil.copytree(done[0], tmp_path / "study"), [], []
     before = {path: content for path, content in files(home).items() if "-" in path.parent.name}
@@ -84,7 +112,7 @@ def test_only_a_new_entry_runs_with_one_reading_and_one_compilation(done, tmp_pa
 
     def listen(event, seconds, fun_name="", **_):
         if event.endswith("jaxpr_to_mlir_module_duration"):
-            compiled.append((fun_name, len(list(home.glob("local-*/curves.png")))))
+            compiled.append((fun_name, len(list(home.glob("local-*/model.npz")))))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

@@ -52,7 +52,8 @@ def stepping(**changes):
     plan = plan_for(**changes)
     first, frozen = jax.device_get(plan.start())
     feed = plan.supply().sample()
-    return first, lambda stack, n: jax.device_get(plan.program.advance(stack, frozen, feed, n))
+    given = frozen, feed, plan.program.dials
+    return first, lambda stack, n: jax.device_get(plan.program.advance(stack, *given, n))
 
 
 def untimed(rows):

@@ -1,6 +1,7 @@
 """What a run does on a GPU or a TPU, with CPU devices that are taken for those."""
 
 import re
+import signal
 
 import jax
 import numpy as np
@@ -10,14 +11,12 @@ import pytest
 import jaxsgd
 from jaxsgd.cli import main
 from jaxsgd.compressors.sparse import add_in_order
-from jaxsgd.hosts import cluster
 from jaxsgd.kernels import forms
 from jaxsgd.kernels.rewrite import equations
 from jaxsgd.training import engine, racing
-from jaxsgd.training.planning import keep_compilations
 from tests.support.processes import command, finish, rows, together
 from tests.support.running import assert_close
-from tests.support.training import Noisy, plan_for, train, untimed
+from tests.support.training import TINY, Noisy, plan_for, train, untimed
 
 
 @pytest.fixture
@@ -34,7 +33,13 @@ def text(tmp_path):
 
 def lowered_step(platform, **changes):
     plan = plan_for(devices=2, **changes)
-    arguments = *jax.eval_shape(plan.start), plan.supply().sample(), np.int32(1)
+    arguments = (
+        plan.program.first_shapes(*plan.origin),
+        None,
+        plan.supply().sample(),
+        plan.program.dials,
+        np.int32(1),
+    )
     return plan.program.advance.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -107,12 +112,23 @@ def test_hosts_choose_the_form_that_is_best_for_the_slowest(tmp_path):
     assert rows(tmp_path / "run")[-1]["step"] == 1
 
 
-def test_one_gpu_host_keeps_its_compilations(pretend):
+def test_a_studys_small_runs_go_together_and_end_as_they_would_alone(
+    tmp_path, pretend, monkeypatch
+):
+    config = {**TINY, "weight_decay": 0.01, "schedule": "cosine", "devices": 2}
+    study = {"seeds": 3, "sweep": {"learning_rate": [0.03, 1e30, 0.1]}}
+    entries = ["local_sgd(every=5)", "gossip(random_matching())"]
+    jaxsgd.compare(config, entries, tmp_path / "alone", **study)
     pretend("gpu")
-    keep_compilations()
-    assert cluster.count() == 1
-    assert jax.config.jax_enable_compilation_cache
-    assert jax.config.jax_compilation_cache_dir
+    monkeypatch.setattr(engine.Engine, "advance", lambda *_: pytest.fail("a run went alone"))
+    jaxsgd.compare(config, entries, tmp_path / "together", **study)
+    finished = [file.parent.name for file in tmp_path.glob("alone/*/model.npz")]
+    assert len(finished) == 2 * (2 + 3)
+    for name in finished:
+        found, expected = (rows(tmp_path / way / name) for way in ("together", "alone"))
+        assert_close(untimed(found), untimed(expected), 1e-4)
+    assert len(list(tmp_path.glob("together/*/diverged.txt"))) == 2
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jaxsgd import trees
-from jaxsgd.config.optimizers import Factory, decay_mask, is_optaxs, takes_decay
+from jaxsgd.config.optimizers import Factory, decay_mask, is_optaxs, scheduled, takes_decay
 from jaxsgd.config.schedules import Rate, by_step
 from jaxsgd.errors import UsageError
 from jaxsgd.runs.traces import Trace
@@ -171,6 +171,25 @@ class _Walk(NamedTuple):
     done: jax.Array
     updates: Tree
     state: Tree
+
+
+def takes_inputs(factory: Factory, decay: float, trial: Trial) -> bool:
+    """Whether a program can be given the rate and the decay, and need not hold them."""
+
+    def init(size: float) -> Trace:
+        return Trace(scheduled(factory, size, size * decay).init, trial.params)
+
+    def update(rate: float, weight_decay: float, state: Tree, params: Tree) -> Tree:
+        extra = {"learning_rate": rate, "weight_decay": weight_decay}
+        extra |= stand_ins(trial.needs, params, params)
+        return scheduled(factory, 0.5, decay).update(params, state, params, **extra)
+
+    try:
+        first = init(1.0)
+        Trace(update, 0.5, decay, first.results, trial.params)
+        return first.digest == init(0.5).digest
+    except Exception:  # such as a user's function that branches on its rate
+        return False
 
 
 def check_schedule(rate: Rate) -> None:

@@ -1,0 +1,53 @@
+"""What a whole program must ask of the compiler, on each kind of device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from jaxsgd.trees import Tree
+
+with jax.core.eval_context():
+    _TOP_LEVEL = get_opaque_trace_state()
+
+
+def jit(function: Callable[..., Tree], quickly: bool = False, **options: Any) -> Any:
+    """`jax.jit` for a program of the trainer; `quickly` if it runs once."""
+    compiler = compiler_options()
+    if jax.default_backend() != "cpu":
+        function = _with_exact_products(function)
+    elif quickly:
+        compiler["xla_backend_optimization_level"] = 0
+    return jax.jit(function, compiler_options=compiler, **options)
+
+
+def compiler_options() -> dict[str, Any]:
+    if jax.default_backend() == "cpu":
+        # Otherwise jax 0.10 drops the optimisation barriers before it fuses.
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    # XLA aborts on some of the products that it tries to fuse; cuBLAS takes them all.
+    return {"xla_gpu_enable_triton_gemm": False} if jax.default_backend() == "gpu" else {}
+
+
+def is_at_top_level() -> bool:
+    """False inside a `jit`, `grad` or `vmap`, where JAX refuses a program with its own options."""
+    return get_opaque_trace_state() == _TOP_LEVEL
+
+
+def is_before_ampere() -> bool:
+    """Whether this is an NVIDIA GPU that has no bfloat16 products, such as Colab's T4."""
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    return capability.partition(".")[0] in ("5", "6", "7")
+
+
+def _with_exact_products(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """By default, an accelerator rounds float32 operands to 10 bits, or to 7."""
+
+    @functools.wraps(function)
+    def exact(*arguments: Tree) -> Tree:
+        with jax.default_matmul_precision("float32"):
+            return function(*arguments)
+
+    return exact
