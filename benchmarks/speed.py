@@ -21,7 +21,6 @@ TRANSFORMERS = [
     "transformer,4,2,128,2,1024,256",
     "transformer,4,4,256,4,256,256",
     "transformer,4,8,128,2,128,8192",
-    "transformer,2,1,192,2,2048,256",
 ]
 SECONDS = 3  # that PyTorch would need for the timed steps
 

@@ -13,7 +13,8 @@ def loss(params, x, y):
 
 
 def step(params, state, x, y):
-    updates, state = tx.update(jax.grad(loss)(params, x, y), state, params)
+    _, grads = jax.value_and_grad(loss)(params, x, y)
+    updates, state = tx.update(grads, state, params)
     return optax.apply_updates(params, updates), state
 
 
@@ -22,5 +23,5 @@ params = model.init(jax.random.key(0), x[0])
 state = tx.init(params)
 step = jax.jit(step)
 for batch in zip(x, y, strict=True):
-    params, state = jax.block_until_ready(step(params, state, *batch))
+    params, state = step(params, state, *batch)
 print(loss(params, x, y))

@@ -22,5 +22,5 @@ model = nnx.Linear(5, 1, rngs=nnx.Rngs(0))
 graph, state = nnx.split((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
 step = jax.jit(step)
 for batch in zip(x, y, strict=True):
-    state = jax.block_until_ready(step(state, *batch))
+    state = step(state, *batch)
 print(loss(nnx.merge(graph, state)[0], x, y))

@@ -14,12 +14,13 @@ def loss(params, x, y):
 
 
 def step(train, x, y):
-    return train.apply_gradients(grads=jax.grad(loss)(train.params, x, y))
+    _, grads = jax.value_and_grad(loss)(train.params, x, y)
+    return train.apply_gradients(grads=grads)
 
 
 tx = optax.sgd(0.05, momentum=0.9)
 train = TrainState.create(apply_fn=model.apply, params=model.init(jax.random.key(0), x[0]), tx=tx)
 step = jax.jit(step)
 for batch in zip(x, y, strict=True):
-    train = jax.block_until_ready(step(train, *batch))
+    train = step(train, *batch)
 print(loss(train.params, x, y))

@@ -23,8 +23,8 @@ tx = jaxsgd.distribute(optax.sgd(0.05, momentum=0.9), jaxsgd.local_sgd(every=8),
 model = nnx.Linear(5, 1, rngs=nnx.Rngs(0))
 graph, state = nnx.split((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
 state = jaxsgd.replicate(state, 4)
-step = jax.jit(jaxsgd.spread(step, workers=4))
+step = jaxsgd.spread(step, workers=4)
 for batch in zip(x, y, strict=True):
-    state = jax.block_until_ready(step(state, *batch))
+    state = step(state, *batch)
 state = jax.tree.map(lambda stack: stack[0], state)  # workers have just averaged
 print(loss(nnx.merge(graph, state)[0], x, y))

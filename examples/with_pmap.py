@@ -17,7 +17,8 @@ def loss(params, x, y):
 
 
 def step(params, state, x, y):
-    updates, state = tx.update(jax.grad(loss)(params, x, y), state, params)
+    _, grads = jaxsgd.value_and_grad(loss)(params, x, y)
+    updates, state = tx.update(grads, state, params)
     return optax.apply_updates(params, updates), state
 
 

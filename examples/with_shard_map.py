@@ -18,7 +18,8 @@ def loss(params, x, y):
 
 def step(*rows):
     params, state, x, y = jax.tree.map(lambda row: row[0], rows)
-    updates, state = tx.update(jax.grad(loss)(params, x, y), state, params)
+    _, grads = jaxsgd.value_and_grad(loss)(params, x, y)
+    updates, state = tx.update(grads, state, params)
     return jaxsgd.replicate((optax.apply_updates(params, updates), state), 1)
 
 

@@ -15,14 +15,15 @@ def loss(params, x, y):
 
 
 def step(params, state, x, y):
-    updates, state = tx.update(jax.grad(loss)(params, x, y), state, params)
+    _, grads = jaxsgd.value_and_grad(loss)(params, x, y)
+    updates, state = tx.update(grads, state, params)
     return optax.apply_updates(params, updates), state
 
 
-step = jax.jit(jaxsgd.spread(step, workers=16))  # before JAX starts, so that it can split a CPU
+step = jaxsgd.spread(step, workers=16)  # before JAX starts, so that it can split a CPU
 tx = jaxsgd.distribute(optax.sgd(0.05, momentum=0.9), jaxsgd.gossip(jaxsgd.ring()), workers=16)
 params = model.init(jax.random.key(0), x[0])
 params, state = jaxsgd.replicate((params, tx.init(params)), 16)
 for batch in zip(x, y, strict=True):
-    params, state = jax.block_until_ready(step(params, state, *batch))
+    params, state = step(params, state, *batch)
 print(loss(tx.result(*tx.close(params, state)), x, y))

@@ -16,13 +16,14 @@ def loss(params, x, y):
 
 
 def step(train, x, y):
-    return train.apply_gradients(grads=jax.grad(loss)(train.params, x, y))
+    _, grads = jaxsgd.value_and_grad(loss)(train.params, x, y)
+    return train.apply_gradients(grads=grads)
 
 
 tx = jaxsgd.distribute(optax.sgd(0.05, momentum=0.9), jaxsgd.local_sgd(every=8), workers=4)
 train = TrainState.create(apply_fn=model.apply, params=model.init(jax.random.key(0), x[0]), tx=tx)
 train = jaxsgd.replicate(train, 4)
-step = jax.jit(jaxsgd.spread(step, workers=4))
+step = jaxsgd.spread(step, workers=4)
 for batch in zip(x, y, strict=True):
-    train = jax.block_until_ready(step(train, *batch))
+    train = step(train, *batch)
 print(loss(tx.result(*tx.close(train.params, train.opt_state)), x, y))

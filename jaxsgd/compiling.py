@@ -47,7 +47,8 @@ def _with_exact_products(function: Callable[..., Tree]) -> Callable[..., Tree]:
 
     @functools.wraps(function)
     def exact(*arguments: Tree) -> Tree:
-        with jax.default_matmul_precision("float32"):
+        chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        with jax.default_matmul_precision(chosen or "float32"):
             return function(*arguments)
 
     return exact

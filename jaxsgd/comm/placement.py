@@ -44,11 +44,17 @@ def spread(
       >>> print(spread(lambda x: Workers(4).mean(x), 4)(jnp.arange(4.0)))
       [1.5 1.5 1.5 1.5]
     """
-    for_all = Layout.choose(workers, devices, axis_name).spread(function, in_axes)
+    layout = Layout.choose(workers, devices, axis_name)
+    is_split_cpu = layout.devices > 1 and jax.default_backend() == "cpu"
+    for_all = layout.spread(function, in_axes)
     compiled = jax.jit(for_all, donate_argnums=donate_argnums, compiler_options=compiler_options())
 
     def spread_function(*arguments: Tree) -> Tree:
-        return (compiled if is_at_top_level() else for_all)(*arguments)
+        if not is_at_top_level():
+            return for_all(*arguments)
+        results = compiled(*arguments)
+        # Calls that queue up on the parts of a CPU can deadlock in their collectives.
+        return jax.block_until_ready(results) if is_split_cpu else results
 
     return spread_function
 

@@ -80,7 +80,7 @@ def bytes_sent(state: Tree) -> int | float:
     Example:
       >>> tx = distribute(optax.sgd(0.1), allreduce(), workers=4)
       >>> params, state = replicate((jnp.ones(10), tx.init(jnp.ones(10))), 4)
-      >>> updates, state = jax.jit(spread(tx.update, 4))(params, state, params)
+      >>> updates, state = spread(tx.update, 4)(params, state, params)
       >>> bytes_sent(state)
       60
     """
@@ -93,7 +93,7 @@ def payload_bytes(state: Tree) -> int | float:
     Example:
       >>> tx = distribute(optax.sgd(0.1), allreduce(), workers=4)
       >>> params, state = replicate((jnp.ones(10), tx.init(jnp.ones(10))), 4)
-      >>> updates, state = jax.jit(spread(tx.update, 4))(params, state, params)
+      >>> updates, state = spread(tx.update, 4)(params, state, params)
       >>> payload_bytes(state)
       40
     """

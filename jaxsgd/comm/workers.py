@@ -42,7 +42,7 @@ class Workers:
       traffic: the byte counters, with everything sent through this object added.
 
     Example:
-      >>> print(jax.jit(spread(lambda x: Workers(4).shift(x, 1), 4))(jnp.arange(4)))
+      >>> print(spread(lambda x: Workers(4).shift(x, 1), 4)(jnp.arange(4)))
       [1 2 3 0]
     """
 

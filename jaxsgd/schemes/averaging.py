@@ -47,7 +47,7 @@ class Averaging:
       ...     averaging, workers = Averaging(average=median()), Workers(3)
       ...     result, memory = averaging.mean(x, averaging.init(x, workers), workers)
       ...     return result
-      >>> print(jax.jit(spread(mean, 3))(jnp.array([1.0, 2.0, 99.0])))
+      >>> print(spread(mean, 3)(jnp.array([1.0, 2.0, 99.0])))
       [2. 2. 2.]
     """
 

@@ -42,7 +42,7 @@ class Mixing:
       ...     mixing, workers = Mixing(ring(), cast()), Workers(3)
       ...     result, memory = mixing.pull(x, mixing.init(x, workers), workers)
       ...     return result
-      >>> print(jax.jit(spread(pull, 3))(jnp.array([0.0, 0.0, 3.0])))
+      >>> print(spread(pull, 3)(jnp.array([0.0, 0.0, 3.0])))
       [ 1.  1. -2.]
     """
 

@@ -27,7 +27,8 @@ class Engine:
     def __init__(self, plan: Plan, shelf: Shelf | None = None) -> None:
         self._plan = plan
         self._shelf = {} if shelf is None else shelf
-        if plan.recipe not in self._shelf:
+        self._is_borrowed = plan.recipe in self._shelf
+        if not self._is_borrowed:
             self._shelf[plan.recipe] = plan.program, plan.evaluator()
         self.program, self.evaluator = self._shelf[plan.recipe]
         self.dials = plan.program.dials
@@ -94,7 +95,8 @@ class Engine:
 
     def _compile_all(self, step: Lowered) -> Compiled:
         """While one core compiles the step, another does what else the run will need."""
-        if jax.default_backend() != "cpu":  # there, compiling times kernels on the device
+        # On an accelerator, compiling times kernels, and needs the device to itself.
+        if self._is_borrowed or jax.default_backend() != "cpu":
             return step.compile()
 
         def others() -> Iterator[Lowered]:

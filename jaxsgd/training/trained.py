@@ -50,7 +50,7 @@ class TrainedModel:
         if self.network.mean is not None:
             inputs = self._as_in_training(np.asarray(inputs))
         if not is_at_top_level():
-            return self._infer(self.variables, inputs)
+            return jax.jit(self._infer)(self.variables, inputs)
         with naming_the_cure("pass fewer examples at a time"):
             return jax.block_until_ready(self._compiled(self.variables, inputs))
 

@@ -106,7 +106,7 @@ def distribute(
     Example:
       >>> tx = distribute(optax.sgd(0.1), allreduce(), workers=4)
       >>> params, state = replicate((jnp.ones(10), tx.init(jnp.ones(10))), 4)
-      >>> updates, state = jax.jit(spread(tx.update, 4))(params, state, params)
+      >>> updates, state = spread(tx.update, 4)(params, state, params)
       >>> print(tx.result(params + updates, state)[:2], bytes_sent(state))
       [0.9 0.9] 60
     """

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxsgd
-from jaxsgd import Workers
+from jaxsgd import Workers, spread
 from jaxsgd.comm.traffic import Traffic, advance, message_rounds
 from jaxsgd.testing.instructions import collectives
 from tests.support.running import WAYS, assert_close, stack
@@ -72,3 +72,19 @@ def test_keys_are_shared_or_own_and_new_on_each_step():
     (shared, own), (later, _) = (WAYS["vmap"](draw, 3)(np.full(3, step)) for step in (1, 2))
     assert (len(set(shared.tolist())), len(set(own.tolist()))) == (1, 3)
     assert shared[0] != later[0]
+
+
+def test_spread_compiles_once_donates_and_leaves_no_call_queued_on_a_cpu():
+    traces = []
+
+    def step(x):
+        traces.append(x)
+        return Workers(4).shift(x @ x, 1)
+
+    compiled = spread(step, 4, devices=2, donate_argnums=0)
+    first = spread(lambda x: x, 4, devices=2)(np.ones((4, 600, 600), "f4"))
+    result = compiled(compiled(first))
+    assert result.is_ready()
+    assert first.is_deleted()
+    assert len(traces) == 1
+    assert (np.asarray(result) == 600.0**3).all()
