@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxsgd.compiling import is_before_ampere
+from jaxsgd.kernels.rewrite import replaceable
 
 _SHORT = 256  # positions, up to which blocks save nothing
 _CPU_BLOCK = 128  # positions whose scores stay in a core's cache
@@ -19,7 +20,7 @@ _CPU_SCORES = 2**17
 _ACCELERATOR_BLOCK = 512  # so many that a launch is worth its cost
 
 
-@jax.jit
+@replaceable
 def causal_attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     """softmax(q k^T / sqrt(features)) v, where a position hears itself and those before it."""
     scores = _product("bqhf,bkhf->bhqk", query, key) / math.sqrt(query.shape[3])

@@ -17,7 +17,7 @@ from jaxsgd.kernels.rewrite import Rules, equations, evaluate, name_of
 from jaxsgd.trees import Tree
 
 _CONVOLUTION = "conv_general_dilated"
-_ATTENTION = "jit:causal_attention"
+_ATTENTION = "jit:jaxsgd.causal_attention"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,8 +71,8 @@ def _attending(attend: Callable[..., jax.Array]) -> Rules:
 
 _ANYWHERE: Rules = {
     "dot_general": rules.product,
-    "jit:label_loss": functools.partial(rules.scoring, logits.label_loss),
-    "jit:label_is_likeliest": functools.partial(rules.scoring, logits.label_is_likeliest),
+    "jit:jaxsgd.label_loss": functools.partial(rules.scoring, logits.label_loss),
+    "jit:jaxsgd.label_is_likeliest": functools.partial(rules.scoring, logits.label_is_likeliest),
     **_attending(attention.in_blocks),
 }
 _ON_A_CPU: Rules = {

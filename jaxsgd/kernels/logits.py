@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxsgd.kernels.rewrite import Origin
+from jaxsgd.kernels.rewrite import Origin, replaceable
 
 _MOST_LOGITS = 2**21  # that are held at a time on a CPU
 _MOST_ON_AN_ACCELERATOR = 2**26
 _LEAST_ROWS = 256  # each part reads all of the last layer's weights
 
 
-@jax.jit
+@replaceable
 def label_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
-@jax.jit
+@replaceable
 def label_is_likeliest(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return logits.argmax(-1) == labels
 

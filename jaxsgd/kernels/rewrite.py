@@ -40,6 +40,17 @@ def evaluate(rules: Rules, jaxpr: Jaxpr, *inputs: Tree) -> list[jax.Array]:
     return [read(atom).value for atom in jaxpr.outvars]
 
 
+def replaceable(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Makes f one operation, "jit:jaxsgd.f". No function of a user's can have that name."""
+
+    @functools.wraps(function)
+    def call(*operands: jax.Array) -> jax.Array:
+        return function(*operands)
+
+    call.__name__ = f"jaxsgd.{function.__name__}"
+    return jax.jit(call)
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """All operations, also those inside calls and loops."""
     for equation in jaxpr.eqns:

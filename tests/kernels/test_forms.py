@@ -104,6 +104,14 @@ def test_attention_under_a_models_own_vmap_or_gradient_stays_right(float64):
     assert_agrees(forms.CPU, function, *heads(2, 2, 5, 3, 4))
 
 
+def test_a_users_function_with_the_name_of_one_of_ours_is_left_alone(float64):
+    @jax.jit
+    def causal_attention(q, k, v):
+        return q * k + v
+
+    assert_agrees(forms.CPU, causal_attention, *heads(1, 300, 2, 4))
+
+
 def test_attention_needs_memory_in_proportion_to_the_context():
     def scratch(length):
         def gradient(x):
