@@ -106,7 +106,7 @@ def compile_on_two_devices(scheme):
 
 def test_a_ring_sends_only_the_two_rows_at_the_edge_of_a_device():
     compiled, _ = compile_on_two_devices(gossip(ring()))
-    assert list(collectives(compiled).values()) == [("collective-permute", 4 * D)] * 2
+    assert list(collectives(compiled).values()) == [("collective-permute", 2 * 4 * D)]
 
 
 def test_a_silent_step_runs_no_collective():
