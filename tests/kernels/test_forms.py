@@ -163,7 +163,7 @@ def test_a_large_vocabulary_is_scored_in_parts(name, float64):
         return label_is_likeliest(scores, jnp.where(labels % 2, scores.argmax(-1), labels))
 
     assert_agrees(forms.CPU, loss, *arguments, tolerance=1e-11)
-    assert (jax.jit(lambda: forms.CPU.call(hits, *arguments))() == hits(*arguments)).all()
+    assert (jax.jit(functools.partial(forms.CPU.call, hits))(*arguments) == hits(*arguments)).all()
     program = jax.jit(lambda *a: forms.CPU.value_and_grad(lambda a: loss(*a).sum(), a))
     holds_all = "3x259x9000" in program.lower(*arguments).as_text()
     assert holds_all == (name not in ("with a bias", "tied, without a bias"))
